@@ -1,0 +1,41 @@
+"""The `vlm-grpo` command. Each subcommand is a module here with a `main(argv) -> int`, imported when it is chosen."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+
+from vlm_grpo import __version__
+from vlm_grpo.errors import VLMGRPOError
+
+COMMANDS = {
+    "train": "train a model with GRPO",
+    "sft": "warm-start a model on worked answers",
+    "eval": "measure a checkpoint, with controls",
+    "score": "grade a file of completions",
+    "check": "find every fault in a data set",
+    "report": "write a page that shows a run",
+    "demo": "watch a small model learn from pictures",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="vlm-grpo",
+        usage="vlm-grpo COMMAND [flags]",
+        description="GRPO for vision-language models.\n\ncommands:\n"
+        + "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
+        epilog="`vlm-grpo COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help=argparse.SUPPRESS)
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+    try:
+        return import_module(f"vlm_grpo.cli.{command}").main(argv[1:])
+    except VLMGRPOError as error:
+        if os.environ.get("VLM_GRPO_TRACEBACK"):
+            raise
+        print(f"vlm-grpo {command}: error: {error}", file=sys.stderr, flush=True)
+        return 1

@@ -1,0 +1,31 @@
+"""Errors that name a cause and a remedy. The command line prints them as one message, with no traceback."""
+
+
+class VLMGRPOError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+    on_every_rank = False  # true where all ranks are known to raise it, so that one of them prints it
+
+
+class ConfigError(VLMGRPOError, ValueError):
+    """A flag, or a combination of flags, cannot work."""
+
+
+class DataError(VLMGRPOError, ValueError):
+    """A data file, a row or an image cannot be used."""
+
+
+class RewardError(VLMGRPOError):
+    """A user's reward function raised, or returned something other than one number a completion."""
+
+
+class EngineError(VLMGRPOError):
+    """The rollout engine failed, or does not hold the weights or the prompt that it should."""
+
+
+class CheckpointError(VLMGRPOError):
+    """A checkpoint cannot be written or resumed."""
+
+
+class TrainingError(VLMGRPOError):
+    """The run cannot go on: a rank failed, or further updates would do harm."""

@@ -1,0 +1,1 @@
+"""The trainer. The only room that imports trl, accelerate and deepspeed."""

@@ -1,0 +1,1 @@
+"""Trainer callbacks that the trainer adds to every run."""
