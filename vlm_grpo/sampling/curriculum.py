@@ -1,0 +1,166 @@
+"""The frontier curriculum: walk each cluster from its easiest rows on, and favour the clusters that go well."""
+
+import base64
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from vlm_grpo.errors import CheckpointError, DataError
+from vlm_grpo.sampling.cluster import TARGETS, Cluster, CurriculumSettings
+from vlm_grpo.sampling.sampler import STATE_VERSION, Outcome, PromptSampler, check_state
+
+REMEDY = "`python data_tools/cluster.py` adds cluster_id and rank_in_cluster to any data set."
+
+
+class FrontierCurriculum(PromptSampler):
+    """Between calls at least one cluster is not done, and each such cluster has a usable row at its frontier."""
+
+    def __init__(self, clusters: Sequence[Sequence[int]], seed: int, settings: CurriculumSettings) -> None:
+        """`clusters` holds each row index once, by cluster and then by rank."""
+        self.clusters = [Cluster(np.array(rows, dtype=np.int64)) for rows in clusters]
+        self.seed, self.settings = seed, settings
+        self.places = {row: (number, rank) for number, rows in enumerate(clusters) for rank, row in enumerate(rows)}
+        self.retired = np.zeros(len(self.places), dtype=bool)  # rows that had no right completion
+        self.draws = 0
+        self.restarts = 0
+
+    @classmethod
+    def from_columns(
+        cls, column: Callable[[str], list[Any]], seed: int, settings: CurriculumSettings
+    ) -> "FrontierCurriculum":
+        """Ranks only order the rows, and sizes are counted, so a data set still works after rows are dropped."""
+        ids = _read(column, "cluster_id", (Real, str), "a number or a name")
+        ranks = _read(column, "rank_in_cluster", (Real,), "a number")
+        clusters: dict[Any, list[int]] = {cluster_id: [] for cluster_id in ids}
+        for row in sorted(range(len(ids)), key=ranks.__getitem__):
+            clusters[ids[row]].append(row)
+        return cls(list(clusters.values()), seed, settings)
+
+    def draw(self, count: int) -> list[int]:
+        rng = np.random.default_rng([self.seed, self.draws])
+        self.draws += 1
+        drawn = self._from_frontiers(count, rng)
+        return drawn + self._fill(count - len(drawn), drawn, rng)
+
+    def observe(self, outcomes: list[Outcome]) -> dict[str, float]:
+        accuracies: dict[int, list[float]] = defaultdict(list)
+        for outcome in outcomes:
+            self.retired[outcome.index] |= not self.keeps(outcome)
+            if outcome.accuracy is not None and self._reached(outcome.index):
+                accuracies[self.places[outcome.index][0]].append(outcome.accuracy)
+        levels = {number: self.settings.level(fmean(values)) for number, values in accuracies.items()}
+        # A cluster that nothing can grade would otherwise hold up the restart for ever.
+        ungraded = {self.places[each.index][0] for each in outcomes if self._reached(each.index)} - levels.keys()
+        for number in ungraded:
+            self.clusters[number].move(self.settings.advance)
+        for number, level in levels.items():
+            self.clusters[number].update(level, self.settings.advance)
+        self._skip_retired()
+        if all(cluster.done for cluster in self.clusters):
+            self._restart()
+        return self._metrics(Counter(levels.values()), outcomes)
+
+    def keeps(self, outcome: Outcome) -> bool:
+        return outcome.accuracy != 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "sampler": "curriculum",
+            "rows": len(self.retired),
+            "layout": self._layout(),
+            "draws": self.draws,
+            "restarts": self.restarts,
+            "clusters": [[cluster.score, cluster.frontier, cluster.was_medium] for cluster in self.clusters],
+            "retired": base64.b64encode(np.packbits(self.retired).tobytes()).decode(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_state(state, "curriculum", len(self.retired))
+        if state["layout"] != self._layout():
+            raise CheckpointError(
+                "The data set's clusters or ranks differ from the checkpoint's. Resume with the same data, or start a "
+                "new run from the checkpoint with --model_name_or_path."
+            )
+        self.draws, self.restarts = state["draws"], state["restarts"]
+        for cluster, saved in zip(self.clusters, state["clusters"], strict=True):
+            cluster.score, cluster.frontier, cluster.was_medium = saved
+        bits = np.frombuffer(base64.b64decode(state["retired"]), dtype=np.uint8)
+        self.retired = np.unpackbits(bits, count=len(self.retired)).astype(bool)
+
+    def _from_frontiers(self, count: int, rng: np.random.Generator) -> list[int]:
+        """Clusters in proportion to score, without replacement. If they run out, each gets a further turn."""
+        live = [cluster for cluster in self.clusters if not cluster.done]
+        scores = np.array([cluster.score for cluster in live])
+        chosen = rng.choice(len(live), len(live), replace=False, p=scores / scores.sum())
+        offers = [rng.permutation(self._usable(live[number])).tolist() for number in chosen]
+        share = self.settings.rows_per_cluster
+        turns = range(0, self.settings.window, share)
+        return [row for start in turns for offer in offers for row in offer[start : start + share]][:count]
+
+    def _fill(self, count: int, drawn: list[int], rng: np.random.Generator) -> list[int]:
+        """When the frontiers hold too few rows: other usable rows, and repeats only after all of those."""
+        if count == 0:
+            return []
+        others = rng.permutation(np.setdiff1d(np.flatnonzero(~self.retired), drawn)).tolist()
+        return np.resize(others + drawn, count).tolist()
+
+    def _usable(self, cluster: Cluster) -> np.ndarray:
+        window = cluster.window(self.settings.window)
+        return window[~self.retired[window]]
+
+    def _reached(self, row: int) -> bool:
+        """False for a row that filled a draw from beyond its frontier, or was drawn before a restart."""
+        number, rank = self.places[row]
+        return not self.clusters[number].done and rank < self.clusters[number].frontier + self.settings.window
+
+    def _skip_retired(self) -> None:
+        for cluster in self.clusters:
+            while not cluster.done and len(self._usable(cluster)) == 0:
+                cluster.move(self.settings.advance)
+
+    def _restart(self) -> None:
+        self.restarts += 1
+        if self.settings.retry_unsolved or self.retired.all():
+            self.retired[:] = False
+        for cluster in self.clusters:
+            cluster.restart()
+        self._skip_retired()
+
+    def _layout(self) -> int:
+        return zlib.crc32(repr([cluster.rows.tolist() for cluster in self.clusters]).encode())
+
+    def _metrics(self, levels: Counter[str], outcomes: list[Outcome]) -> dict[str, float]:
+        scores = [cluster.score for cluster in self.clusters if not cluster.done]
+        metrics = {
+            "active_clusters": len(scores),
+            "score_mean": fmean(scores),
+            "score_min": min(scores),
+            "score_max": max(scores),
+            "progress": sum(cluster.frontier for cluster in self.clusters) / len(self.retired),
+            **{f"{level}_clusters": levels[level] for level in TARGETS},
+            "unsolved_prompts": sum(not self.keeps(outcome) for outcome in outcomes),
+            "retired_rows": self.retired.sum(),
+            "restarts": self.restarts,
+        }
+        return {f"curriculum/{name}": float(value) for name, value in metrics.items()}
+
+
+def _read(column: Callable[[str], list[Any]], name: str, kinds: tuple[type, ...], wanted: str) -> list[Any]:
+    try:
+        values = list(column(name))
+    except (KeyError, ValueError) as error:
+        raise DataError(f"The curriculum needs a {name!r} column, and the training set has none. {REMEDY}") from error
+    if not values:
+        raise DataError("The training set has no rows.")
+    if kinds == (Real,):  # a CSV file's cells arrive as text
+        values = [int(value) if isinstance(value, str) and value.strip().isdecimal() else value for value in values]
+    for row, value in enumerate(values):
+        if not isinstance(value, kinds) or value != value:
+            raise DataError(f"Row {row}: the curriculum needs {wanted} as {name!r}, not {value!r}. {REMEDY}")
+    return values

@@ -1,0 +1,56 @@
+"""The interface that the trainer asks of a prompt sampler."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from vlm_grpo.errors import CheckpointError
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the policy did on one drawn row."""
+
+    index: int
+    accuracy: float | None  # the share of right completions; None where the row could not be graded
+
+
+class PromptSampler(ABC):
+    """Chooses the rows of each rollout. With overlapped rollouts, a draw comes before the last one's `observe`."""
+
+    @abstractmethod
+    def draw(self, count: int) -> list[int]:
+        """Exactly `count` row indices, for all ranks together."""
+
+    def observe(self, outcomes: list[Outcome]) -> dict[str, float]:
+        """Learn from all ranks' outcomes of one draw. Returns metrics under their full names."""
+        return {}
+
+    def keeps(self, outcome: Outcome) -> bool:
+        """Whether this row's group takes part in the update."""
+        return True
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """All that an exact resume needs, as JSON values."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`, or raise CheckpointError if it belongs to another sampler or data set."""
+
+
+def check_state(state: dict[str, Any], sampler: str, rows: int) -> None:
+    """Refuse a state that a `sampler` over `rows` rows cannot go on from."""
+    if state["version"] > STATE_VERSION:
+        raise CheckpointError(
+            f"The checkpoint's sampler state has version {state['version']}, and this release reads up to "
+            f"{STATE_VERSION}. Upgrade vlm-grpo."
+        )
+    if (state["sampler"], state["rows"]) != (sampler, rows):
+        raise CheckpointError(
+            f"The checkpoint used {state['sampler']} sampling over {state['rows']:,} rows, and this run uses {sampler} "
+            f"sampling over {rows:,}. Resume with the same data and sampler, or start a new run from the checkpoint "
+            "with --model_name_or_path."
+        )
