@@ -1,0 +1,198 @@
+"""Reads a run's metrics as they arrive, and says in plain words what is wrong and what to try.
+
+Windows are counted in steps, not in log lines, so the checks mean the same at any `logging_steps`.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from statistics import fmean, median
+from typing import Any
+
+KL_CEILING = 1.0
+KL_JUMP_FLOOR, KL_JUMP = 0.5, 3
+GRADIENT_JUMP = 20
+STALL_STEPS = range(40, 501)  # later on, a level reward is a run that has converged
+STALL_GAIN = 0.05
+EQUAL_SHARE = 0.6
+CUT_OFF_SHARE = 0.5
+COLLAPSE_SHARE, COLLAPSE_MARGIN = 0.8, 0.2
+GAP_CEILING = 0.1
+GAP_GROWTH_FLOOR, GAP_GROWTH = 0.02, 3
+
+
+@dataclass(frozen=True)
+class HealthWarning:
+    code: str
+    step: int
+    problem: str
+    advice: str
+
+
+class History:
+    """Every finite value logged so far, by key."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self._series: dict[str, tuple[list[int], list[float]]] = {}
+
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self.step = step
+        for key, value in metrics.items():
+            if isinstance(value, Real) and math.isfinite(value):
+                steps, values = self._series.setdefault(key, ([], []))
+                steps.append(step)
+                values.append(float(value))
+
+    def between(self, key: str, after: int, until: int) -> list[float]:
+        steps, values = self._series.get(key, ([], []))
+        return values[bisect_right(steps, after) : bisect_right(steps, until)]
+
+    def mean(self, key: str, steps: int = 1) -> float:
+        """Over the last steps. NaN, which passes no threshold, if the run is shorter or does not log the key."""
+        values = self.between(key, self.step - steps, self.step)
+        return fmean(values) if values and self.step >= steps else math.nan
+
+    def usual(self, key: str) -> float:
+        """The median of the 100 steps before this one. Zeros, from updates with no signal, do not count."""
+        values = [value for value in self.between(key, self.step - 101, self.step - 1) if value > 0]
+        return median(values) if len(values) >= 5 else math.nan
+
+    def opening(self, key: str) -> float:
+        """The mean of the first ten steps that logged the key."""
+        steps, _ = self._series.get(key, ([], []))
+        return fmean(self.between(key, steps[0] - 1, steps[0] + 9)) if steps else math.nan
+
+
+Finding = tuple[str, str] | None  # the problem and the advice
+
+
+def kl_spike(history: History) -> Finding:
+    kl, usual = history.mean("kl"), history.usual("kl")
+    if not (kl > KL_CEILING or (kl > KL_JUMP_FLOOR and kl > KL_JUMP * usual)):
+        return None
+    before = "" if math.isnan(usual) else f", from a usual {usual:.2g}"
+    return (
+        f"The KL divergence from the reference model has reached {kl:.2g}{before}.",
+        "The run may go on learning, so read some completions and check validation. If they get worse, resume from "
+        "an earlier checkpoint with a lower --learning_rate or a higher --beta.",
+    )
+
+
+def gradient_spike(history: History) -> Finding:
+    norm, usual = history.mean("grad_norm"), history.usual("grad_norm")
+    if not norm > GRADIENT_JUMP * usual:
+        return None
+    return (
+        f"The gradient norm jumped to {norm:,.1f}, {norm / usual:,.0f} times its usual {usual:.2g}.",
+        "Clipping to --max_grad_norm limits the harm of one spike. If they keep coming, lower --learning_rate.",
+    )
+
+
+def no_learning(history: History) -> Finding:
+    rewards = history.between("reward", 0, history.step) if history.step in STALL_STEPS else []
+    half = len(rewards) // 2
+    if half < 2 or history.mean("rollout/accuracy", 20) > 0.95:
+        return None
+    early, late = rewards[:half], rewards[-half:]
+    gain = fmean(late) - fmean(early)
+    noise = 2 * math.hypot(_standard_error(early), _standard_error(late))
+    slight = STALL_GAIN * max(1, abs(fmean(early)))
+    # A run too noisy to tell gets the benefit of the doubt, and so does one that rose at once and then levelled off.
+    if gain > noise or gain + noise > slight or fmean(late) - history.opening("reward") > 2 * slight:
+        return None
+    return (
+        f"The model is not learning: the reward averaged {fmean(early):.3f} in the first half of the "
+        f"{history.step} steps so far, and {fmean(late):.3f} in the second.",
+        "Read some completions, and check that the reward finds their answers. If the model is rarely right, "
+        "warm-start it with `vlm-grpo sft` or use easier rows. Otherwise try a higher --learning_rate.",
+    )
+
+
+def equal_rewards(history: History) -> Finding:
+    share = history.mean("frac_reward_zero_std", 20)
+    if not share > EQUAL_SHARE:
+        return None
+    if history.mean("rollout/accuracy", 20) > 0.5:
+        advice = "The model already solves most of these rows: give it harder ones, or end the run."
+    else:
+        advice = "Try easier rows, a warm start with `vlm-grpo sft`, or a higher --num_generations or --temperature."
+    return f"In {share:.0%} of recent groups every completion got the same reward, so they teach nothing.", advice
+
+
+def cut_off(history: History) -> Finding:
+    share = history.mean("completions/clipped_ratio", 10)
+    if not share > CUT_OFF_SHARE:
+        return None
+    return (
+        f"{share:.0%} of recent completions were cut off at the length limit.",
+        "Raise --max_completion_length, or ask for shorter reasoning. If the reward is rising and this share is "
+        "falling, the model is learning to fit.",
+    )
+
+
+def collapse(history: History) -> Finding:
+    answers, golds = history.mean("rollout/top_answer_share", 20), history.mean("rollout/top_gold_share", 20)
+    if not (answers > COLLAPSE_SHARE and answers > golds + COLLAPSE_MARGIN):
+        return None
+    return (
+        f"The model is collapsing to one answer: {answers:.0%} of recent completions give the same one, though the "
+        f"commonest gold covers {golds:.0%} of the rows.",
+        "A constant guess can raise the reward. Go back to an earlier checkpoint with a lower --learning_rate or a "
+        "higher --beta, balance the golds, or warm-start with `vlm-grpo sft`.",
+    )
+
+
+def logp_gap(history: History) -> Finding:
+    gap, opening = history.mean("rollout/logp_gap", 5), history.opening("rollout/logp_gap")
+    if not (gap > GAP_CEILING or (gap > GAP_GROWTH_FLOOR and gap > GAP_GROWTH * opening)):
+        return None
+    return (
+        f"The engine and the trainer disagree: their log-probs differ by {gap:.2g} a token (rollout/logp_gap, "
+        f"{opening:.2g} at the start).",
+        "Keep importance correction on, and check that both use the same dtype. If rollouts are drawn ahead of "
+        "the updates or used more than once, do less of that or lower --learning_rate.",
+    )
+
+
+def skipped_update(history: History) -> Finding:
+    if not history.mean("update/skipped") > 0:
+        return None
+    return (
+        "An update was skipped, because its gradient was not finite. It left the weights unchanged.",
+        "Repeated ones stop the run. Use bf16 rather than fp16, lower --learning_rate, and look for a reward that "
+        "returns huge values.",
+    )
+
+
+CHECKS: tuple[Callable[[History], Finding], ...] = (
+    kl_spike,
+    gradient_spike,
+    no_learning,
+    equal_rewards,
+    cut_off,
+    collapse,
+    logp_gap,
+    skipped_update,
+)
+
+
+class HealthMonitor:
+    """Gives each warning once. It depends on the metrics alone, so replaying them restores it."""
+
+    def __init__(self) -> None:
+        self._history = History()
+        self._waiting = list(CHECKS)
+
+    def observe(self, step: int, metrics: Mapping[str, Any]) -> list[HealthWarning]:
+        self._history.add(step, metrics)
+        found = {check: finding for check in self._waiting if (finding := check(self._history))}
+        self._waiting = [check for check in self._waiting if check not in found]
+        return [HealthWarning(check.__name__, step, *finding) for check, finding in found.items()]
+
+
+def _standard_error(values: list[float]) -> float:
+    mean = fmean(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values))

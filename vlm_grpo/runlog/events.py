@@ -1,0 +1,54 @@
+"""The lines of `run.jsonl`, and how to read them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from vlm_grpo.errors import DataError
+from vlm_grpo.runlog.files import VERSION, check_version, encode
+
+LOG_NAME = "run.jsonl"
+HEADER = encode({"kind": "header", "format": "vlm-grpo run log", "version": VERSION}) + b"\n"
+
+Kind = Literal["start", "metrics", "validation", "warning", "end"]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    step: int
+    time: float  # seconds since 1970
+    data: dict[str, Any]
+
+    def line(self) -> bytes:
+        return encode(vars(self)) + b"\n"
+
+
+def has_run(folder: str | Path) -> bool:
+    """Whether a run has started in this folder."""
+    return (Path(folder) / LOG_NAME).is_file()
+
+
+def read_events(folder: str | Path) -> list[Event]:
+    """Every whole line of a run's log. One that a crash or a full disk tore, or that is being written, is left out."""
+    path = Path(folder) / LOG_NAME
+    try:
+        header, *lines = path.read_bytes().split(b"\n")
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Give the --output_dir of a run.") from error
+    check_version(_parse(header).get("version"), path)
+    records = [_parse(line) for line in lines]
+    return [
+        Event(record["kind"], record["step"], record["time"], record["data"])
+        for record in records
+        if record.keys() >= {"kind", "step", "time", "data"}
+    ]
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) else {}
