@@ -1,0 +1,41 @@
+"""95% intervals for a mean over rows. The row is the unit, since a row's completions are not independent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import sqrt
+from statistics import NormalDist, fmean, pvariance
+
+Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.mean:.3f}  (95% interval {self.low:.3f} to {self.high:.3f})"
+
+
+def estimate(scores: Sequence[float]) -> Estimate:
+    """Wilson's interval, which holds near 0 and 1 too. Fractional scores enter through their effective sample size."""
+    low, high = min(0.0, *scores), max(1.0, *scores)  # a reward may leave 0..1
+    shares = [(score - low) / (high - low) for score in scores]
+    share, rows = fmean(shares), len(shares)
+    # One imagined row of the widest spread keeps a few rows that happen to agree from giving a narrow interval.
+    widest = share * (1 - share)
+    variance = (rows * pvariance(shares) + widest) / (rows + 1)
+    size = rows * widest / variance if widest > 0 else rows
+    centre = (share + Z**2 / (2 * size)) / (1 + Z**2 / size)
+    half = Z * sqrt(widest / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
+    ends = [low + (high - low) * min(max(end, 0.0), 1.0) for end in (centre - half, centre + half)]
+    return Estimate(fmean(scores), *ends)
+
+
+def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    """The mean of first - second over the same rows: a normal interval, after Agresti and Min's two added rows."""
+    gaps = [one - other for one, other in zip(first, second, strict=True)]
+    padded = [*gaps, 1 / sqrt(2), -1 / sqrt(2)]
+    centre, half = fmean(padded), Z * sqrt(pvariance(padded) / len(padded))
+    return Estimate(fmean(gaps), centre - half, centre + half)
