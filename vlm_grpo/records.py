@@ -41,6 +41,7 @@ class Prompt:
     images: list[Image]  # resized, as the engine gets them
     vision: dict[str, Tensor]  # the vision tower's inputs; empty with no image
     positions: Tensor  # [A, P]
+    cache: dict[str, Tensor] = field(default_factory=dict)  # a frozen tower's features, once they are computed
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,20 @@
+import functools
+import os
+
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(kind)` is the folder of a saved tiny model, made once."""
+
+    @functools.cache
+    def folder(kind="qwen2_vl"):
+        from tests import tiny
+
+        return tiny.save(kind, tmp_path_factory.mktemp(kind))
+
+    return folder

@@ -1,0 +1,171 @@
+"""Tiny random models of each family, with the real processors over a byte alphabet."""
+
+import numpy as np
+import torch
+import transformers as tf
+from PIL import Image
+from tokenizers.pre_tokenizers import ByteLevel
+
+from vlm_grpo.records import Example
+
+FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "text"]
+QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+SMOL_TOKENS = ["<|im_start|>", "<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
+SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+def chat_template(image):
+    return (
+        "{% for message in messages %}<|im_start|>{{ message['role'] }}\n"
+        "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+        "{% for part in message['content'] %}{% if part['type'] == 'image' %}"
+        + image
+        + "{% else %}{{ part['text'] }}{% endif %}{% endfor %}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    )
+
+
+def byte_tokenizer(special, image=""):
+    vocabulary = {character: number for number, character in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = tf.Qwen2Tokenizer(vocab=vocabulary, merges=[], eos_token="<|im_end|>", padding_side="left")
+    tokenizer.add_special_tokens({"additional_special_tokens": special})
+    tokenizer.chat_template = chat_template(image)
+    return tokenizer
+
+
+def text_settings(tokenizer, changes):
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 8192,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        **changes,
+    }
+
+
+def qwen(kind, text, vision):
+    tokenizer = byte_tokenizer(QWEN_TOKENS, QWEN_IMAGE)
+    text = text_settings(tokenizer, text)
+    width, head = text["hidden_size"], text["hidden_size"] // text["num_attention_heads"]
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [head // 8, head * 3 // 16, head * 3 // 16]}
+    text["rope_parameters"] = rope
+    tower = {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": width}
+    patch = 14
+    if kind == "qwen2_vl":
+        name, video, tower = "Qwen2VL", tf.Qwen2VLVideoProcessor, {"embed_dim": 64, "hidden_size": width}
+    elif kind == "qwen2_5_vl":
+        name, video = "Qwen2_5_VL", tf.Qwen2VLVideoProcessor
+        tower |= {"fullatt_block_indexes": [1], "window_size": 56}
+    else:
+        name, video, patch = "Qwen3VL", tf.Qwen3VLVideoProcessor, 16
+        tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 64}
+        text["head_dim"] = head
+        rope |= {"mrope_interleaved": True, "mrope_section": [head * 3 // 16, head * 5 // 32, head * 5 // 32]}
+    ids = tokenizer.convert_tokens_to_ids(QWEN_TOKENS[1:])
+    names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
+    config = getattr(tf, f"{name}Config")(
+        text_config=text,
+        vision_config={"depth": 2, "num_heads": 1, "patch_size": patch, **tower, **vision},
+        **dict(zip(names, ids, strict=True)),
+    )
+    processor = getattr(tf, f"{name}Processor")(
+        image_processor=tf.Qwen2VLImageProcessor(patch_size=patch),
+        tokenizer=tokenizer,
+        video_processor=video(),
+        chat_template=tokenizer.chat_template,
+    )
+    return getattr(tf, f"{name}ForConditionalGeneration"), config, processor
+
+
+def smolvlm(kind, text, vision):
+    tokenizer = byte_tokenizer(SMOL_TOKENS, "<image>")
+    tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    name = "Idefics3" if kind == "smolvlm" else "SmolVLM"
+    config = getattr(tf, f"{name}Config")(
+        text_config={"model_type": "llama", **text_settings(tokenizer, text)},
+        vision_config={**tower, "image_size": 64, "patch_size": 16, **vision},
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    processor = getattr(tf, f"{name}Processor")(
+        image_processor=getattr(tf, f"{name}ImageProcessor")(**sizes),
+        tokenizer=tokenizer,
+        image_seq_len=4,
+        chat_template=tokenizer.chat_template,
+        **({} if kind == "smolvlm" else {"video_processor": tf.SmolVLMVideoProcessor()}),
+    )
+    return getattr(tf, f"{name}ForConditionalGeneration"), config, processor
+
+
+def llava(kind, text, vision):
+    """A family that the package does not know."""
+    tokenizer = byte_tokenizer(["<|im_start|>", "<image>"], "<image>")
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = tf.LlavaConfig(
+        text_config=tf.LlamaConfig(**text_settings(tokenizer, text)),
+        vision_config=tf.CLIPVisionConfig(**tower, image_size=32, patch_size=16),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    processor = tf.LlavaProcessor(
+        image_processor=tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
+        tokenizer=tokenizer,
+        patch_size=16,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=tokenizer.chat_template,
+    )
+    return tf.LlavaForConditionalGeneration, config, processor
+
+
+def causal(kind, text, vision):
+    tokenizer = byte_tokenizer(["<|im_start|>"])
+    config = tf.AutoConfig.for_model("qwen2" if kind == "text" else kind, **text_settings(tokenizer, text))
+    return tf.AutoModelForCausalLM.from_config, config, tokenizer
+
+
+def build(kind, text=None, vision=None, seed=0):
+    """A model and its processor. `kind` is one of FAMILIES, "smolvlm2", "llava" or a causal model type."""
+    builders = {"smolvlm": smolvlm, "smolvlm2": smolvlm, "llava": llava}
+    builder = qwen if kind.endswith("_vl") else builders.get(kind, causal)
+    construct, config, processor = builder(kind, dict(text or {}), dict(vision or {}))
+    torch.manual_seed(seed)
+    return construct(config), processor
+
+
+def save(kind, folder, **options):
+    model, processor = build(kind, **options)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def load(folder):
+    config = tf.AutoConfig.from_pretrained(folder)
+    return getattr(tf, config.architectures[0]).from_pretrained(folder)
+
+
+def noise_image(seed, size=(84, 56)):
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
+    return Image.fromarray(pixels)
+
+
+def example(question="What is it?", images=(), index=0, solution="1"):
+    content = [*({"type": "image"} for _ in images), {"type": "text", "text": question}]
+    messages = [{"role": "user", "content": content}]
+    return Example(index, f"Row {index}", messages, list(images), question, solution, {"solution": solution})
+
+
+def mixed_examples(with_images=True):
+    """One, two and no images; the first and last have the same text and differ in their pixels alone."""
+    images = [[noise_image(0)], [noise_image(1, (70, 100)), noise_image(2)], [], [noise_image(3)]]
+    questions = ["What is it?", "What has changed?", "Add 2 and 3.", "What is it?"]
+    return [example(questions[row], images[row] if with_images else [], row) for row in range(4)]

@@ -1,0 +1,200 @@
+"""Text-only causal models, and what every family has in common."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from vlm_grpo.errors import DataError
+from vlm_grpo.families.template import SEAM, Template
+from vlm_grpo.records import Example, Prompt, Rollout
+
+IGNORED = -100  # the label of a position that is not scored
+DEFAULT_MAX_PIXELS = 1280 * 28 * 28  # 1,280 tokens an image for Qwen2-VL
+
+
+class Family:
+    """Turns examples into one kind of model's inputs."""
+
+    box_convention = "original"  # the coordinates in which the model writes boxes
+    has_tower = False
+    packable_types: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3")  # each is tested against padded rows
+
+    def __init__(
+        self,
+        config: Any,
+        processor: Any,
+        *,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        max_prompt_length: int | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self.config = config
+        self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.max_prompt_length = max_prompt_length
+        placeholder_ids = (getattr(config, name, None) for name in ("image_token_id", "video_token_id"))
+        self.banned_ids: tuple[int, ...] = tuple(token for token in placeholder_ids if token is not None)
+        placeholders = self.tokenizer.convert_ids_to_tokens(list(self.banned_ids))
+        self.template = Template(processor, placeholders, chat_template_kwargs or {})
+        self._limit_pixels(min_pixels, max_pixels)
+
+    # ---- prompts
+
+    def encode(self, example: Example) -> Prompt:
+        if example.images and not self.has_tower:
+            raise DataError(
+                f"{example.origin} has images, but {self.config.model_type} is a text-only model. "
+                "Choose a vision-language model, or remove the images."
+            )
+        text = self.template.render(example.prompt)
+        engine_ids = self.template.tokenize(text, add_special_tokens=isinstance(example.prompt, str))
+        if not engine_ids:
+            raise DataError(f"{example.origin}: the prompt is empty. Give it a question, or remove the row.")
+        images = [self._resize(image) for image in example.images]
+        ids, vision = self._expand(example, text, images) if images else (engine_ids, {})
+        self._check_length(example, ids)
+        return Prompt(example, text.replace(SEAM, ""), ids, engine_ids, images, vision, self._positions(ids, vision))
+
+    def filler(self, with_image: bool) -> Prompt:
+        """A tiny prompt, for a rank that must call the model (and its tower) only because the other ranks do."""
+        images = [self._resize(Image.new("RGB", (64, 64), "white"))] if with_image and self.has_tower else []
+        if not images:
+            ids = [self.tokenizer.eos_token_id] * 2
+            return Prompt(Example(-1, "The filler", ""), "", ids, ids, [], {}, self._positions(ids, {}))
+        example = Example(-1, "The filler", [{"role": "user", "content": [{"type": "image"}]}], images)
+        text = self.template.render(example.prompt)
+        ids, vision = self._expand(example, text, images)
+        return Prompt(example, text, ids, ids, images, vision, self._positions(ids, vision))
+
+    def stop_ids(self, generation_config: Any) -> tuple[int, ...]:
+        declared = getattr(generation_config, "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+    def decode(self, rollouts: Sequence[Rollout]) -> list[list[str]]:
+        return [
+            [self.tokenizer.decode(completion.ids, skip_special_tokens=True) for completion in rollout.completions]
+            for rollout in rollouts
+        ]
+
+    def _check_length(self, example: Example, ids: list[int]) -> None:
+        if self.max_prompt_length is None or len(ids) <= self.max_prompt_length:
+            return
+        image_tokens = sum(token in self.banned_ids for token in ids)
+        share = f" {image_tokens:,} of them image tokens," if image_tokens else ""
+        remedy = "Lower max_pixels" if image_tokens else "Shorten it"
+        raise DataError(
+            f"{example.origin}: the prompt is {len(ids):,} tokens,{share} over "
+            f"max_prompt_length={self.max_prompt_length}. {remedy}, raise the limit, or pass --skip_bad_rows."
+        )
+
+    # ---- model inputs
+
+    def why_not_packable(self) -> str | None:
+        """Why a group cannot share its prompt on this model, or None if it can."""
+        text_config = self.config.get_text_config()
+        layer_types = set(getattr(text_config, "layer_types", None) or ())
+        if layer_types - {"full_attention"}:
+            return f"it has {', '.join(sorted(layer_types - {'full_attention'}))} layers"
+        if not layer_types and getattr(text_config, "sliding_window", None):
+            return "it has a sliding window"
+        if self.config.model_type not in self.packable_types:
+            return f"packing is not known to be exact for {self.config.model_type}"
+        return None
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        """[A, rows, T] in the shape that the model takes."""
+        return positions[0]
+
+    def image_inputs(self, prompts: Sequence[Prompt], device: torch.device) -> dict[str, Any]:
+        """The keywords that carry the prompts' images, or a frozen tower's features of them, into the model."""
+        prompts = [prompt for prompt in prompts if prompt.vision]
+        if not prompts:
+            return {}
+        if all(prompt.cache for prompt in prompts):
+            features = torch.cat([prompt.cache["features"] for prompt in prompts], dim=1).to(device)
+            return {"mm_encoder_outputs": {"image": self._tower_output(features)}}
+        return {name: tensor.to(device) for name, tensor in self._join_vision(prompts).items()}
+
+    def collate(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Sequence[int]],
+        dummy_image: bool = False,
+        device: torch.device | None = None,
+    ) -> dict[str, Any]:
+        """One right-padded row a completion, with `labels` on the completion alone.
+
+        With `dummy_image`, a batch with no image gets an unlabelled row that has one.
+        """
+        device = device or torch.device("cpu")
+        if dummy_image and self.has_tower and not any(prompt.vision for prompt in prompts):
+            prompts, completions = [*prompts, self.filler(with_image=True)], [*completions, []]
+        pairs = list(zip(prompts, completions, strict=True))
+
+        def padded(rows: list[list[int]], value: int) -> Tensor:
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
+
+        input_ids = padded([[*prompt.ids, *ids] for prompt, ids in pairs], self.tokenizer.eos_token_id)
+        return {
+            "input_ids": input_ids,
+            "attention_mask": padded([[1] * (len(prompt.ids) + len(ids)) for prompt, ids in pairs], 0),
+            "labels": padded([[IGNORED] * len(prompt.ids) + list(ids) for prompt, ids in pairs], IGNORED),
+            **self.image_inputs(prompts, device),
+            **self._row_inputs(prompts, input_ids),
+        }
+
+    def save_for_engine(self, folder: str | Path) -> None:
+        """Write the config and a processor that makes of `Prompt.images` the pixels that the policy sees."""
+        self.config.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+
+    # ---- what a family with a vision tower fills in
+
+    def tower(self, model: nn.Module) -> list[nn.Module]:
+        """The modules between the pixels and the language model."""
+        return []
+
+    def image_features(self, model: nn.Module, prompt: Prompt) -> Tensor | None:
+        """The tower's output, [levels, image tokens, width]; None if the model cannot be handed it back."""
+        return None
+
+    def _tower_output(self, features: Tensor) -> Any:
+        """`image_features` in the form that the model takes as `mm_encoder_outputs`."""
+        raise NotImplementedError
+
+    def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        """Set the limits on an image's size."""
+
+    def _resize(self, image: Image.Image) -> Image.Image:
+        return image
+
+    def _expand(self, example: Example, text: str, images: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
+        """The ids with each placeholder expanded, and the tower's inputs."""
+        raise NotImplementedError
+
+    def _expanded_ids(self, example: Example, text: str, processed: Any, count: int) -> list[int]:
+        first, *rest = text.split(self.processor.image_token)
+        if len(rest) != count:
+            raise DataError(
+                f"{example.origin} has {count} image(s), but the chat template wrote {len(rest)} placeholder(s). "
+                "Give the row a conversational prompt, with its images in a user turn."
+            )
+        expanded = (self.processor.replace_image_token(processed, number) + part for number, part in enumerate(rest))
+        return self.template.tokenize(first + "".join(expanded))
+
+    def _positions(self, ids: list[int], vision: dict[str, Tensor]) -> Tensor:
+        return torch.arange(len(ids))[None]
+
+    def _join_vision(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+        return {name: torch.cat([prompt.vision[name] for prompt in prompts]) for name in prompts[0].vision}
+
+    def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
+        """What padded rows need for each token beside its id."""
+        return {}

@@ -1,0 +1,110 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images at their own resolution, with three position axes."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from PIL import Image
+from qwen_vl_utils.vision_process import MAX_RATIO, smart_resize
+from torch import Tensor, nn
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2 import functional as vision_ops
+
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Family
+from vlm_grpo.records import Example, Prompt
+
+
+class Qwen2VL(Family):
+    box_convention = "thousandths"
+    has_tower = True
+    packable_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+
+    def tower(self, model: nn.Module) -> list[nn.Module]:
+        return [model.get_encoder("image")]  # type: ignore[operator]
+
+    def image_features(self, model: Any, prompt: Prompt) -> Tensor:
+        output = model.get_image_features(**self.image_inputs([prompt], model.device), return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([torch.cat(level) for level in levels])
+
+    def _tower_output(self, features: Tensor) -> Any:
+        return SimpleNamespace(pooler_output=(features[0],), deepstack_features=[(level,) for level in features[1:]])
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        return positions
+
+    def save_for_engine(self, folder: str | Path) -> None:
+        # The images come resized, and a second resize is not always the identity, so leave it no reason to act.
+        processor = copy.copy(self.processor)
+        processor.image_processor = copy.deepcopy(processor.image_processor)
+        processor.image_processor.size["shortest_edge"] = self.factor**2
+        processor.image_processor.size["longest_edge"] = max(self.max_pixels, 4 * self.factor**2)
+        self.config.save_pretrained(folder)
+        processor.save_pretrained(folder)
+
+    def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        image_processor = self.processor.image_processor
+        size = image_processor.size
+        self.factor = image_processor.patch_size * image_processor.merge_size  # the side of one token
+        self.max_pixels = max_pixels or max(min(size["longest_edge"], DEFAULT_MAX_PIXELS), min_pixels or 0)
+        self.min_pixels = min_pixels or min(size["shortest_edge"], self.max_pixels)
+        if self.max_pixels < max(self.min_pixels, self.factor**2):
+            raise ConfigError(
+                f"max_pixels={self.max_pixels:,} is under min_pixels={self.min_pixels:,} or under one image token "
+                f"({self.factor} × {self.factor} = {self.factor**2:,} pixels). Raise max_pixels."
+            )
+        # Saved with the model, so that it is later served at the size that it was trained at.
+        size["shortest_edge"], size["longest_edge"] = self.min_pixels, self.max_pixels
+
+    def _resize(self, image: Image.Image) -> Image.Image:
+        size = self._target_size(image.height, image.width)
+        if size == (image.height, image.width):
+            return image
+        # The processor's own interpolation, which is not Pillow's to the last bit.
+        pixels = vision_ops.resize(vision_ops.pil_to_tensor(image), list(size), InterpolationMode.BICUBIC)
+        return vision_ops.to_pil_image(pixels)
+
+    def _target_size(self, height: int, width: int) -> tuple[int, int]:
+        thinnest = -(-max(height, width) // MAX_RATIO)  # a thinner image is stretched, since Qwen refuses it
+        sides = smart_resize(max(height, thinnest), max(width, thinnest), self.factor, self.min_pixels, self.max_pixels)
+        rows, columns = (max(1, side // self.factor) for side in sides)
+        # Rounding a short side up to one token, or both sides up to min_pixels, can pass the upper limit.
+        while rows * columns * self.factor**2 > self.max_pixels or max(rows, columns) > MAX_RATIO * min(rows, columns):
+            rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
+        return rows * self.factor, columns * self.factor
+
+    def _expand(self, example: Example, text: str, images: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
+        processed = self.processor.image_processor(images=images, do_resize=False, return_tensors="pt")
+        return self._expanded_ids(example, text, processed, len(images)), dict(processed)
+
+    def _positions(self, ids: list[int], vision: dict[str, Tensor]) -> Tensor:
+        """Text counts on along all three axes; an image's tokens take its (time, row, column) from where it starts."""
+        merge = self.processor.image_processor.merge_size
+        parts, done, position = [], 0, 0
+        for _, height, width in vision["image_grid_thw"].tolist() if vision else ():
+            rows, columns = height // merge, width // merge
+            text = ids.index(self.config.image_token_id, done) - done
+            grid = torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)).T
+            parts += [torch.arange(text).expand(3, -1) + position, grid + position + text]
+            done, position = done + text + rows * columns, position + text + max(rows, columns)
+        return torch.cat([*parts, torch.arange(len(ids) - done).expand(3, -1) + position], dim=1)
+
+    def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
+        rows = [
+            torch.cat([prompt.positions, prompt.positions[:, -1:] + 1 + torch.arange(rest)], dim=1)
+            for prompt in prompts
+            for rest in [input_ids.size(1) - len(prompt.ids)]
+        ]
+        return {"position_ids": torch.stack(rows, dim=1).to(input_ids.device)}
+
+
+class Qwen25VL(Qwen2VL):
+    box_convention = "resized"
+
+
+class Qwen3VL(Qwen2VL):
+    """Its tower also feeds the first layers of the language model: those are the further levels of the features."""

@@ -1,0 +1,57 @@
+"""SmolVLM and Idefics3: each image becomes square tiles of a fixed number of tokens."""
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Family
+from vlm_grpo.records import Example, Prompt
+
+
+class SmolVLM(Family):
+    has_tower = True
+    packable_types = ("idefics3", "smolvlm")
+
+    def tower(self, model: Any) -> list[nn.Module]:
+        return [module for name, module in model.named_modules() if name.endswith((".vision_model", ".connector"))]
+
+    def image_features(self, model: Any, prompt: Prompt) -> Tensor:
+        output = model.get_image_features(**self.image_inputs([prompt], model.device), return_dict=True)
+        return output.pooler_output.flatten(0, 1)[None]
+
+    def _tower_output(self, features: Tensor) -> Any:
+        return SimpleNamespace(pooler_output=features[0].unflatten(0, (-1, self.processor.image_seq_len)))
+
+    def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        """The processor scales every image to one longest edge, so the limits choose that edge, in whole tiles."""
+        image_processor = self.processor.image_processor
+        token_side = self.config.vision_config.patch_size * self.config.scale_factor
+        tile, edge = image_processor.max_image_size["longest_edge"], image_processor.size["longest_edge"]
+        least = math.ceil(math.sqrt(min_pixels or 0))
+        most = math.isqrt(max_pixels) if max_pixels else max(math.isqrt(DEFAULT_MAX_PIXELS), tile, least + tile - 1)
+        if most < tile:
+            tile = most // token_side * token_side
+        if tile == 0 or most // tile * tile < least:
+            raise ConfigError(
+                f"No image size lies between min_pixels={min_pixels} and max_pixels={max_pixels}: this model takes "
+                f"squares whose side is a multiple of {tile or token_side} pixels. Raise max_pixels."
+            )
+        edge = min(max(edge, math.ceil(least / tile) * tile), most // tile * tile)
+        image_processor.max_image_size = {"longest_edge": tile}
+        image_processor.size["longest_edge"] = edge
+        self.processor.image_seq_len = (tile // token_side) ** 2
+
+    def _expand(self, example: Example, text: str, images: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
+        processed = self.processor.image_processor(images=[images], return_row_col_info=True, return_tensors="pt")
+        ids = self._expanded_ids(example, text, processed, len(images))
+        # The tiles are all of one size, so there is no padding for `pixel_attention_mask` to mark.
+        return ids, {"pixel_values": processed["pixel_values"]}
+
+    def _join_vision(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+        return {"pixel_values": torch.cat([prompt.vision["pixel_values"] for prompt in prompts], dim=1)}

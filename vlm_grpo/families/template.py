@@ -1,0 +1,61 @@
+"""Chat templates, applied so that a row's text stays text."""
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.records import Message
+
+# Put inside a special token that a row spells out. The two sides are tokenised apart, so they make ordinary tokens.
+SEAM = "\U0010fffd"
+
+
+class Template:
+    def __init__(self, processor: Any, placeholders: Iterable[str], options: dict[str, Any]) -> None:
+        self.processor = processor
+        self.options = options
+        self.typed_parts = hasattr(processor, "image_processor")
+        # A copy, since loader threads use it while a reward may be changing the original's padding.
+        self.tokenizer = copy.deepcopy(getattr(processor, "tokenizer", processor))
+        self.tokenizer("")
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._placeholders = _first_characters(placeholders)
+        self._special = _first_characters([*special, *placeholders])
+
+    def render(self, prompt: list[Message] | str) -> str:
+        """The prompt as text, with one placeholder an image. A plain string is taken as already templated."""
+        if isinstance(prompt, str):
+            return _add_seams(self._placeholders, prompt)
+        if self.processor.chat_template is None and "chat_template" not in self.options:
+            raise ConfigError(
+                "The model has no chat template. Use its instruction-tuned version, give the rows a plain-string "
+                """`prompt`, or pass --chat_template_kwargs '{"chat_template": "..."}'."""
+            )
+        messages = [{**message, "content": self._content(message["content"])} for message in prompt]
+        return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **self.options)
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        ids: list[int] = []
+        for number, piece in enumerate(text.split(SEAM)):
+            ids += self.tokenizer(piece, add_special_tokens=add_special_tokens and number == 0)["input_ids"]
+        return ids
+
+    def _content(self, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts = [
+            {**part, "text": _add_seams(self._special, part["text"])} if part["type"] == "text" else part
+            for part in parts
+        ]
+        return parts if self.typed_parts else "".join(part["text"] for part in parts)
+
+
+def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of any of the tokens."""
+    alternatives = "|".join(re.escape(token) for token in tokens if len(token) > 1)
+    return re.compile(f"(?={alternatives}).", re.DOTALL) if alternatives else re.compile("(?!)")
+
+
+def _add_seams(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(lambda match: match[0] + SEAM, text)
