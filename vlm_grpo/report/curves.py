@@ -1,0 +1,65 @@
+"""Which metrics get a chart, in what order, and their points."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from vlm_grpo.report.runs import Run, Series
+
+MAX_POINTS = 5000
+DIAGNOSTICS = {
+    "kl": "KL from the reference",
+    "completions/mean_length": "Length in tokens",
+    "entropy": "Entropy",
+    "rollout/logp_gap": "Engine–trainer log-prob gap",
+    "completions/clipped_ratio": "Share cut off",
+    "frac_reward_zero_std": "Groups with equal rewards",
+    "grad_norm": "Gradient norm",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    run: int  # its place among the page's runs
+    steps: list[int]
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class Chart:
+    key: str
+    title: str
+    main: bool  # the others are folded away
+    lines: list[Line]
+
+
+def charts(runs: list[Run]) -> list[Chart]:
+    keys = sorted({key for run in runs for key in run.series} - {"epoch"})
+    main = {
+        **({"reward": "Reward"} if "reward" in keys else {"loss": "Loss"}),
+        **{key: f"Reward: {match[1]}" for key in keys if (match := re.fullmatch("rewards/(.+)/mean", key))},
+        **{key: f"Validation: {name}" for key, name in validation_sets(keys).items()},
+        **DIAGNOSTICS,
+    }
+    ordered = [key for key in main if key in keys] + [key for key in keys if key not in main]
+    return [Chart(key, main.get(key, key), key in main, _lines(runs, key)) for key in ordered]
+
+
+def validation_sets(keys: Iterable[str]) -> dict[str, str]:
+    """The key of each validation set's score, and the set's name; with no set, the validation loss."""
+    sets = {key: match[1] for key in keys if (match := re.fullmatch("eval_([^/]+)/mean", key))}
+    return sets or {key: key.removeprefix("eval_") for key in keys if re.fullmatch("eval_(.+_)?loss", key)}
+
+
+def _lines(runs: list[Run], key: str) -> list[Line]:
+    return [_line(index, run.series[key]) for index, run in enumerate(runs) if key in run.series]
+
+
+def _line(run: int, series: Series) -> Line:
+    """Past MAX_POINTS, neighbouring points are averaged, so the page's size has a limit at any length of run."""
+    width = math.ceil(len(series.steps) / MAX_POINTS)
+    starts = range(0, len(series.steps), width)
+    steps = [series.steps[start : start + width][-1] for start in starts]
+    return Line(run, steps, [float(f"{fmean(series.values[start : start + width]):.4g}") for start in starts])

@@ -1,0 +1,104 @@
+"""How a run is going, in words and a few figures, and where its time goes."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from vlm_grpo.report.curves import validation_sets
+from vlm_grpo.report.runs import Run
+
+QUIET_SECONDS = 900
+STAGES = {
+    "time/data": "Loading rows",
+    "time/sync": "Sending weights",
+    "time/generate": "Generating",
+    "time/reward": "Rewards",
+    "time/old": "Old log-probs",
+    "time/reference": "Reference log-probs",
+    "time/policy": "Forward and backward",
+    "time/optimizer": "Optimiser",
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    first: str | None  # None where there is one value so far
+    last: str
+    basis: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    label: str
+    seconds: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Overview:
+    run: Run
+    state: str
+    progress: str
+    figures: list[Figure]
+    stages: list[Stage]
+
+
+def describe(run: Run, now: float) -> Overview:
+    return Overview(run, *_status(run, now), _figures(run), _stages(run))
+
+
+def _status(run: Run, now: float) -> tuple[str, str]:
+    """A killed job leaves no last line, so a long silence is all that tells it from a running one."""
+    total = run.start["max_steps"]
+    gaps = [later.time - earlier.time for earlier, later in pairwise(run.events) if later.kind != "start"]
+    progress = f"Step {run.step:,} of {total:,}, after {_duration(sum(gaps))}."
+    if run.of_kind("end"):
+        return "Finished" if run.step >= total else "Stopped early", progress
+    silence = now - run.events[-1].time if run.events else 0
+    if silence > max(QUIET_SECONDS, 3 * max(gaps, default=0)):
+        return "Silent", f"{progress} Nothing logged for {_duration(silence)}: it has probably stopped."
+    if run.step == 0:
+        return "Running", "No step has been logged yet."
+    return "Running", f"{progress} About {_duration(sum(gaps) / run.step * max(0, total - run.step))} left."
+
+
+def _figures(run: Run) -> list[Figure]:
+    training = [
+        ("Reward", "reward", ".3f"),
+        ("Accuracy", "rollout/accuracy", ".0%"),
+        ("Length in tokens", "completions/mean_length", ",.0f"),
+    ]
+    if "reward" not in run.series:
+        training = [("Loss", "loss", ".3f")]
+    validation = [(f"Validation: {name}", key, ".3f") for key, name in validation_sets(run.series).items()]
+    return [
+        *(_figure(run, label, key, form, smooth=True) for label, key, form in training if key in run.series),
+        *(_figure(run, label, key, form, smooth=False) for label, key, form in validation),
+    ]
+
+
+def _figure(run: Run, label: str, key: str, form: str, smooth: bool) -> Figure:
+    steps, values = run.series[key].steps, run.series[key].values
+    count = max(1, min(20, len(values) // 10)) if smooth else 1  # one step's reward is mostly noise
+    first, last = format(fmean(values[:count]), form), format(fmean(values[-count:]), form)
+    if len(values) == 1:
+        return Figure(label, None, last, f"step {steps[0]:,}")
+    if count == 1:
+        return Figure(label, first, last, f"step {steps[0]:,} → {steps[-1]:,}")
+    return Figure(label, first, last, f"first and last {steps[-1] - steps[-count - 1]:,} steps")
+
+
+def _stages(run: Run) -> list[Stage]:
+    # A stage that a step skips, as generation is when rollouts are reused, took no time in that step.
+    timed = {step for key in STAGES if key in run.series for step in run.series[key].steps}
+    seconds = {label: sum(run.series[key].values) / len(timed) for key, label in STAGES.items() if key in run.series}
+    total = sum(seconds.values())
+    return [Stage(label, spent, spent / total) for label, spent in seconds.items() if spent > 0]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

@@ -1,0 +1,98 @@
+"""Fills the template, and writes `report.html`."""
+
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2.utils import htmlsafe_json_dumps
+from markupsafe import Markup
+
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.report.curves import charts
+from vlm_grpo.report.overview import describe
+from vlm_grpo.report.runs import Run, load_runs
+from vlm_grpo.runlog.files import replace_file
+from vlm_grpo.runlog.store import spread
+
+SAMPLE_BYTES = 13_000_000  # for all runs together
+
+
+def write_report(run_folders: Iterable[str | Path] | str | Path, output: str | Path | None = None) -> Path:
+    """Write the page for these runs, by default as `report.html` in the first one's folder, and return its path."""
+    given = [run_folders] if isinstance(run_folders, str | Path) else run_folders
+    folders = list(dict.fromkeys(Path(folder).resolve() for folder in given))
+    if not folders:
+        raise ConfigError("A report needs at least one run. Give its --output_dir.")
+    page = _render(load_runs(folders))
+    path = folders[0] / "report.html" if output is None else Path(output).resolve()
+    try:
+        replace_file(path, page.encode(errors="replace"))
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
+    return path
+
+
+def _render(runs: list[Run]) -> str:
+    now, all_charts = time.time(), charts(runs)
+    data = {
+        "runs": [{"name": run.name, "colour": run.colour} for run in runs],
+        "charts": {chart.key: [vars(line) for line in chart.lines] for chart in all_charts},
+        "snapshots": [
+            {"run": index, **snapshot}
+            for index, run in enumerate(runs)
+            for snapshot in _snapshots_within(run, SAMPLE_BYTES / len(runs))
+        ],
+    }
+    environment = Environment(
+        loader=PackageLoader("vlm_grpo.report", "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html.jinja").render(
+        runs=runs,
+        overviews=[describe(run, now) for run in runs],
+        charts=all_charts,
+        settings=_settings(runs, "config"),
+        versions=_settings(runs, "versions"),
+        written=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(now)),
+        data=_script_json(data),
+        asset=lambda name: Markup((files("vlm_grpo.report") / "assets" / name).read_text(encoding="utf-8")),
+    )
+
+
+def _snapshots_within(run: Run, max_bytes: float) -> list[dict[str, Any]]:
+    """All of them if they fit. Otherwise training and each validation set give up the same share."""
+    records = {(each.validation_set, each.step): asdict(each) for each in run.snapshots}
+    sizes: dict[str | None, dict[int, int]] = {}
+    for (name, step), record in records.items():
+        sizes.setdefault(name, {})[step] = len(_script_json(record).encode())
+    total = sum(sum(series.values()) for series in sizes.values())
+    return [
+        records[name, step]
+        for name, series in sizes.items()
+        for step in spread(series, sum(series.values()) * max_bytes / total)
+    ]
+
+
+def _settings(runs: list[Run], section: str) -> list[tuple[str, list[str]]]:
+    """A row for each name, with each run's value. Those on which the runs differ come first."""
+    tables = [run.start[section] for run in runs]
+    names = {name for table in tables for name in table}
+    rows = [(name, [_shown(table.get(name, "")) for table in tables]) for name in names]
+    return sorted(rows, key=lambda row: (len(set(row[1])) == 1, row[0]))
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _script_json(value: Any) -> Markup:
+    """JSON with `<` escaped, so that no completion can close the script element that holds it."""
+    return htmlsafe_json_dumps(value, ensure_ascii=False, separators=(",", ":"))
