@@ -1,0 +1,49 @@
+"""Rule-based rewards with TRL's signature. Nothing here imports torch."""
+
+from vlm_grpo.rewards.answer import find_answer
+from vlm_grpo.rewards.functions import (
+    accuracy_reward,
+    boxed_math_reward,
+    boxed_reward,
+    choice_reward,
+    count_reward,
+    format_four_block_reward,
+    format_reward,
+    iou_reward,
+    math_reward,
+    numeric_reward,
+    overlong_reward,
+    tags_reward,
+    text_reward,
+    trance_partial_reward,
+    trance_penalty_reward,
+    trance_reward,
+)
+from vlm_grpo.rewards.grading import answer_classes, unreadable_golds
+from vlm_grpo.rewards.registry import accuracy_index, resolve_reward
+from vlm_grpo.rewards.scoring import score_rollouts
+
+__all__ = [
+    "accuracy_index",
+    "accuracy_reward",
+    "answer_classes",
+    "boxed_math_reward",
+    "boxed_reward",
+    "choice_reward",
+    "count_reward",
+    "find_answer",
+    "format_four_block_reward",
+    "format_reward",
+    "iou_reward",
+    "math_reward",
+    "numeric_reward",
+    "overlong_reward",
+    "resolve_reward",
+    "score_rollouts",
+    "tags_reward",
+    "text_reward",
+    "trance_partial_reward",
+    "trance_penalty_reward",
+    "trance_reward",
+    "unreadable_golds",
+]

@@ -1,0 +1,60 @@
+"""Our rewards, with TRL's signature. They are objects so that they pickle, and log under their registered names."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vlm_grpo.errors import RewardError
+from vlm_grpo.rewards import formats
+from vlm_grpo.rewards.graders import GRADERS
+from vlm_grpo.rewards.grading import COUNTED, grade
+from vlm_grpo.rewards.rows import Row, split_rows
+
+
+class AnswerReward:
+    """Compares each completion's answer with its `solution`. None where that cannot be read."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, completions: list[Any], solution: Any = ..., **kwargs: Any) -> list[float | None]:
+        name = self.__name__
+        if solution is ...:
+            raise RewardError(f"The `{name}` reward needs a `solution` column. Rename the column that holds the gold.")
+        grades = grade(name, split_rows(completions, kwargs | {"solution": solution}))
+        # Every key is logged on every call, because all ranks have to log the same keys.
+        if log_metric := kwargs.get("log_metric"):
+            for kind in COUNTED:
+                log_metric(f"grading/{name}/{kind}", float(grades.counts[kind]))
+            for grader in GRADERS if name == "accuracy" and completions else ():
+                log_metric(f"grading/accuracy/share_{grader}", grades.graders.count(grader) / len(completions))
+        if name == "accuracy" and (log_extra := kwargs.get("log_extra")):
+            log_extra("grader", grades.graders)
+        return grades.rewards
+
+
+class FormReward:
+    """Judges each completion's form or length, whatever its answer."""
+
+    def __init__(self, name: str, judge: Callable[[Row], float]) -> None:
+        self.__name__, self._judge = name, judge
+
+    def __call__(self, completions: list[Any], **kwargs: Any) -> list[float | None]:
+        return [self._judge(row) for row in split_rows(completions, kwargs)]
+
+
+accuracy_reward = AnswerReward("accuracy")
+math_reward = AnswerReward("math")
+count_reward = AnswerReward("count")
+choice_reward = AnswerReward("choice")
+text_reward = AnswerReward("text")
+numeric_reward = AnswerReward("numeric")
+boxed_reward = AnswerReward("boxed")
+boxed_math_reward = AnswerReward("boxed_math")
+iou_reward = AnswerReward("iou")
+trance_reward = AnswerReward("trance")
+trance_partial_reward = AnswerReward("trance_partial")
+trance_penalty_reward = AnswerReward("trance_penalty")
+format_reward = FormReward("format", formats.two_blocks)
+format_four_block_reward = FormReward("format_four_block", formats.four_blocks)
+tags_reward = FormReward("tags", formats.tag_credit)
+overlong_reward = FormReward("overlong", formats.overlong_penalty)

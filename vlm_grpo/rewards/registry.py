@@ -1,0 +1,90 @@
+"""From what a user types to a reward function."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.rewards import functions
+from vlm_grpo.rewards.functions import AnswerReward, FormReward
+
+REWARDS: dict[str, Callable[..., Any]] = {
+    reward.__name__: reward for reward in vars(functions).values() if isinstance(reward, AnswerReward | FormReward)
+}
+
+_ABOUT_FORM = re.compile(r"format|length|overlong|repetition|(?:^|_)(?:tags?|len)(?:_|$)", re.I)
+
+
+def resolve_reward(spec: str) -> Callable[..., Any] | None:
+    """A registered name, `file.py:function` or `module:function`. None for a reward model's id or folder."""
+    if spec in REWARDS:
+        return REWARDS[spec]
+    source, colon, name = spec.rpartition(":")
+    if colon and not os.path.isdir(spec):
+        return _load_function(source, name, spec)
+    if spec.endswith(".py"):
+        raise ConfigError(f"The reward {spec!r} names a file but no function. Write {spec}:FUNCTION.")
+    if "/" in spec or os.path.isfile(os.path.join(spec, "config.json")):
+        return None
+    raise ConfigError(
+        f"There is no reward named {spec!r}. Use one of {', '.join(REWARDS)}; or your own, as file.py:function or "
+        "package.module:function."
+    )
+
+
+def accuracy_index(funcs: Iterable[Any] | Mapping[str, Any]) -> int:
+    """Which reward says whether an answer is right: the first that is not about format or length, else the first."""
+    named = funcs.items() if isinstance(funcs, Mapping) else ((func, func) for func in funcs)
+    return next((at for at, (name, func) in enumerate(named) if not _judges_form(name) and not _judges_form(func)), 0)
+
+
+def _judges_form(func: Any) -> bool:
+    while isinstance(func, partial):
+        func = func.func
+    name = func.rpartition(":")[2] if isinstance(func, str) else getattr(func, "__name__", type(func).__name__)
+    return bool(_ABOUT_FORM.search(name))
+
+
+def _load_function(source: str, name: str, spec: str) -> Callable[..., Any]:
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
+        raise ConfigError(f"The reward {spec!r}: there is no file {Path(source).absolute()}.")
+    try:
+        module = _load_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _load_module(source)
+    except Exception as error:
+        raise ConfigError(f"The reward {spec!r}: importing {source} raised {type(error).__name__}: {error}") from error
+    if not callable(function := getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise ConfigError(
+            f"The reward {spec!r}: {source} has no function {name!r}. It has: {', '.join(own) or 'none'}."
+        )
+    return function
+
+
+def _load_module(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # `python -m vlm_grpo` looks there, so `vlm-grpo` should too
+    return importlib.import_module(name)
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # a user's math.py must not replace Python's
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # it may import its neighbours
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
