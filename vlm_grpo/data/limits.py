@@ -1,0 +1,12 @@
+"""Bounds on one row. They lie far above real data, and keep a damaged file from taking the machine's memory."""
+
+MAX_IMAGE_PIXELS = 150_000_000
+MAX_ROW_PIXELS = 500_000_000
+MAX_ROW_IMAGES = 256
+MAX_ROW_BYTES = 128 * 2**20  # as stored, embedded images included
+MAX_TEXT_CHARACTERS = 2_000_000  # of the prompt and the answers together
+
+ROW_TOO_LARGE = (
+    f"is over the limit of {MAX_ROW_BYTES // 2**20} MiB a row. Look for a missing line break or closing quote, "
+    "or keep large images in files of their own."
+)

@@ -1,0 +1,89 @@
+"""From flags to checked data sets. The result depends only on the files, so every rank gets the same rows."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from vlm_grpo.data.arguments import DataArguments
+from vlm_grpo.data.cache import FAULT, cached_rows
+from vlm_grpo.data.columns import ColumnFlags
+from vlm_grpo.data.reading import Reading
+from vlm_grpo.data.screening import drop_rows, missing_files, refuse_faults, stored_faults, undecodable_rows
+from vlm_grpo.data.sources import Shard, find_shards, split_source
+from vlm_grpo.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+
+def load_rows(source: Any, *, split: str | None = None, config: str | None = None, **options: Any) -> Dataset:
+    """A source, or a list of them, as canonical rows. `options` are fields of `DataArguments`."""
+    named = {"dataset_train_split": split, "dataset_config": config}
+    return load_train_set(DataArguments(source, **{name: value for name, value in named.items() if value}, **options))
+
+
+def load_train_set(args: DataArguments) -> Dataset:
+    return _screen(scan_train_set(args), args.skip_bad_rows)
+
+
+def load_eval_sets(args: DataArguments) -> dict[str, Dataset]:
+    return {name: _screen(rows, args.skip_bad_rows) for name, rows in scan_eval_sets(args).items()}
+
+
+def train_shards(args: DataArguments) -> list[Shard]:
+    if not args.dataset_name:
+        raise ConfigError("No data was given. Pass --dataset_name with a file, a folder or a hub name.")
+    config, split = args.dataset_config, args.dataset_train_split
+    return [shard for source in args.dataset_name for shard in find_shards(source, config, split)]
+
+
+def scan_train_set(args: DataArguments) -> Dataset:
+    """Every row, the faulty ones too."""
+    return _scan(train_shards(args), args, flags_must_apply=True)
+
+
+def scan_eval_sets(args: DataArguments) -> dict[str, Dataset]:
+    trained_on = {split_source(source)[0] for source in args.dataset_name}
+    sets = {}
+    for entry in args.eval_dataset_name:
+        name, source = _name_and_source(entry)
+        if name in sets:
+            raise ConfigError(f"Two validation sets are called {name}. Name them, as --eval_dataset_name NAME=SOURCE.")
+        shares_source = split_source(source)[0] in trained_on
+        shards = find_shards(source, args.dataset_config if shares_source or not trained_on else None, None)
+        if shares_source and {file for shard in train_shards(args) for file in shard.files()} & {*shards[0].files()}:
+            logger.warning("The validation set %s is read from the same files as the training data.", name)
+        sets[name] = _scan(shards, args, flags_must_apply=not trained_on)
+    return sets
+
+
+def _name_and_source(entry: str) -> tuple[str, str]:
+    if not os.path.exists(entry) and (match := re.fullmatch(r"([\w.-]+)=(.+)", entry)):
+        return match[1], match[2]
+    source, config, _ = split_source(entry)
+    path = Path(os.path.abspath(source))
+    stem = path.name.partition(".")[0] if path.is_file() or "*" in path.name else path.name
+    return re.sub(r"[^\w.-]+", "_", f"{stem}_{config or ''}").strip("_-.") or "validation", entry
+
+
+def _scan(shards: list[Shard], args: DataArguments, flags_must_apply: bool) -> Dataset:
+    root = args.image_root and os.path.expanduser(args.image_root)
+    if root and not os.path.isdir(root):
+        raise ConfigError(f"--image_root {root} is not a folder. Give the one that the image paths start from.")
+    flags = ColumnFlags(args.image_column, args.problem_column, args.solution_column)
+    rows = cached_rows(Reading(shards, flags, root, flags_must_apply))
+    if not len(rows):
+        raise DataError(f"{', '.join(shard.name for shard in shards[:5])} holds no rows. Check the path and the split.")
+    return rows
+
+
+def _screen(rows: Dataset, skip_bad_rows: bool) -> Dataset:
+    faults = missing_files(rows) | stored_faults(rows)
+    if skip_bad_rows:
+        faults |= undecodable_rows(rows, faults)
+    else:
+        refuse_faults(faults, len(rows))
+    return drop_rows(rows.remove_columns(FAULT), faults)

@@ -1,0 +1,148 @@
+"""The rows of some shards in the canonical layout, each with its origin and what is wrong with it."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+
+from vlm_grpo.data.columns import NONE, ColumnFlags, LayoutError, columns_found, find_column, find_roles, listed
+from vlm_grpo.data.layouts import Layout
+from vlm_grpo.data.names import plain_name
+from vlm_grpo.data.row_checks import check_limits, content_faults
+from vlm_grpo.data.rows import RawRow, Row, is_canonical
+from vlm_grpo.data.sources import Shard
+from vlm_grpo.errors import DataError
+
+FIRST_ROWS = 1000  # the rows whose columns say what a file holds
+FIRST_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class ReadRow:
+    row: Row
+    origin: str
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Some shards and the flags to read them by. A column flag holds for each shard that has the column."""
+
+    shards: list[Shard]
+    flags: ColumnFlags
+    image_root: str | None
+    flags_must_apply: bool = True  # false for a validation set, whose layout may differ from the training data's
+
+    def __iter__(self) -> Iterator[ReadRow]:
+        self._check_flags()
+        for shard in self.shards:
+            try:
+                yield from self._read_shard(shard)
+            except LayoutError:
+                raise
+            except DataError as error:
+                raise DataError(f"{shard.name}: {error}") from error
+
+    def _named(self) -> list[tuple[str, str]]:
+        flags = self.flags
+        named = [("--problem_column", flags.problem), ("--solution_column", flags.solution)]
+        named += [("--image_column", name) for name in listed(flags.image)]
+        return [(flag, name) for flag, name in named if name and name != NONE]
+
+    def _raw_rows(self, shard: Shard) -> Iterator[RawRow]:
+        try:
+            yield from shard.rows(frozenset(plain_name(name) for _, name in self._named()))
+        except DataError:
+            raise
+        except (OSError, ValueError, EOFError, RecursionError, zlib.error, pa.ArrowException) as error:
+            raise DataError(f"it cannot be read ({error}). Save or copy it again.") from error
+
+    def _check_flags(self) -> None:
+        missing, columns = self._named() if self.flags_must_apply else [], ()
+        for shard in self.shards:
+            if not missing:
+                return
+            try:
+                columns = _first_rows(self._raw_rows(shard))[1]
+            except DataError as error:
+                raise DataError(f"{shard.name}: {error}") from error
+            missing = [(flag, name) for flag, name in missing if not find_column(name, columns)]
+        if missing:
+            flag, name = missing[0]
+            raise DataError(f"{flag} {name}: {self.shards[-1].name} has no such column. {columns_found(columns)}")
+
+    def _read_shard(self, shard: Shard) -> Iterator[ReadRow]:
+        rest = self._raw_rows(shard)
+        first, columns = _first_rows(rest)
+        flags = _flags_for(columns, self.flags)
+        roles = find_roles(columns, flags)
+        needs_gold = bool(columns) and _check_columns(columns, flags)
+        folders = (os.path.abspath(self.image_root), shard.folder) if self.image_root else (shard.folder,)
+        layout = Layout(flags, folders, has_images=bool(roles.image or roles.image_series))
+        for number, raw in enumerate(chain(first, rest)):
+            origin = f"Row {number} of {shard.name}" + (f", line {raw.line}" if raw.line else "")
+            yield _read_row(raw, layout, origin, needs_gold)
+
+
+def _first_rows(rows: Iterator[RawRow]) -> tuple[list[RawRow], tuple[str, ...]]:
+    first, size = [], 0
+    for raw in rows:
+        first.append(raw)
+        size += weigh(raw.values)
+        if len(first) == FIRST_ROWS or size > FIRST_BYTES:
+            break
+    return first, tuple(dict.fromkeys(column for raw in first for column in raw.values))
+
+
+def weigh(value: object, depth: int = 4) -> int:
+    """Roughly the bytes that a parsed value takes."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if depth and isinstance(value, dict | list):
+        return sum(weigh(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+    return 8
+
+
+def _flags_for(columns: tuple[str, ...], flags: ColumnFlags) -> ColumnFlags:
+    def kept(flag: str | None, names: list[str]) -> str | None:
+        return flag if flag == NONE or any(find_column(name, columns) for name in names) else None
+
+    return ColumnFlags(
+        kept(flags.image, listed(flags.image)),
+        kept(flags.problem, [flags.problem or ""]),
+        kept(flags.solution, [flags.solution or ""]),
+    )
+
+
+def _check_columns(columns: tuple[str, ...], flags: ColumnFlags) -> bool:
+    """Raise if the file lacks a role, and return whether each row must have a gold."""
+    roles = find_roles(columns, flags)
+    if not (roles.prompt or roles.conversation or roles.problem):
+        raise DataError(
+            "no column holds the question (problem, question, query, prompt, messages or conversations). Name it "
+            f"with --problem_column. {columns_found(columns)}"
+        )
+    if flags.solution == NONE or (roles.prompt and not roles.solution):  # TRL's prompts need no gold
+        return False
+    if not (roles.solution or roles.conversation):
+        raise DataError(
+            "no column holds the gold answer (solution, answer, ground_truth, reward_model or response). Name it with "
+            f"--solution_column, or pass --solution_column none if the rewards need no gold. {columns_found(columns)}"
+        )
+    return not is_canonical(columns)  # it was checked, by its own flags, before it was written
+
+
+def _read_row(raw: RawRow, layout: Layout, origin: str, needs_gold: bool) -> ReadRow:
+    if raw.fault:
+        return ReadRow(Row(), origin, raw.fault)
+    try:
+        row = layout.read(raw.values)
+        check_limits(row)
+    except LayoutError as error:
+        raise LayoutError(f"{origin}: {error}") from error
+    except DataError as error:
+        return ReadRow(Row(), origin, str(error))
+    return ReadRow(row, origin, " Also, ".join(content_faults(row, needs_gold)) or None)

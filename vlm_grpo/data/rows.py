@@ -1,0 +1,66 @@
+"""A row before and after its layout is known, and the columns in which the second is stored."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from datasets import Features, Image, Json, List, Value
+
+from vlm_grpo.records import Message
+
+ImageRef = dict[str, Any]
+"""An image that is not decoded yet, as `datasets` stores one: `bytes` or `path`."""
+
+ORIGIN = "_origin"
+FEATURES = Features(
+    images=List(Image(decode=False)),
+    problem=Value("string"),
+    solution=Value("string"),
+    worked_answer=Value("string"),
+    history=List({"role": Value("string"), "content": Value("string")}),
+    prompt=Json(),
+)
+
+
+def is_canonical(columns: Iterable[str]) -> bool:
+    return FEATURES.keys() <= set(columns)
+
+
+@dataclass(frozen=True)
+class RawRow:
+    """A record as a file holds it."""
+
+    values: dict[str, Any]
+    line: int | None = None
+    fault: str | None = None  # why it could not be parsed
+
+
+@dataclass
+class Row:
+    """A row in the one layout that all others are read into."""
+
+    images: list[Any] = field(default_factory=list)  # ImageRefs; Pillow images in a data set held in memory
+    problem: str = ""  # with its <image> markers
+    solution: str | None = None
+    worked_answer: str | None = None  # where the data holds more than the bare gold
+    history: list[dict[str, str]] = field(default_factory=list)  # the turns before the question, with markers
+    prompt: list[Message] | str | None = None  # the row's own whole prompt, which takes the place of both
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_columns(cls, values: dict[str, Any]) -> "Row":
+        return cls(
+            images=values["images"] or [],
+            problem=values["problem"] or "",
+            solution=values["solution"],
+            worked_answer=values["worked_answer"],
+            history=values["history"] or [],
+            prompt=values["prompt"],
+            extras={name: value for name, value in values.items() if name not in FEATURES and name != ORIGIN},
+        )
+
+    def stored(self) -> dict[str, Any]:
+        """The canonical columns, as Arrow takes them."""
+        values = {name: getattr(self, name) for name in FEATURES}
+        return values | {"prompt": None if self.prompt is None else json.dumps(self.prompt, default=str)}

@@ -1,0 +1,148 @@
+"""Finding the rows that cannot be used, then stopping at them or dropping them."""
+
+import hashlib
+import json
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import pyarrow.compute as pc
+from datasets import Dataset
+from tqdm import tqdm
+
+from vlm_grpo.data.cache import FAULT, cache_entry
+from vlm_grpo.data.examples import Examples
+from vlm_grpo.data.image_refs import find_file, locate
+from vlm_grpo.data.prompts import PromptStyle
+from vlm_grpo.data.rows import ORIGIN
+from vlm_grpo.errors import DataError
+from vlm_grpo.records import Example
+
+if TYPE_CHECKING:
+    from vlm_grpo.ranks import Ranks
+
+Faults = dict[int, str]
+"""A whole message for each bad row, by its position."""
+
+SHOWN = 20
+THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without the GIL
+
+
+def stored_faults(rows: Dataset) -> Faults:
+    """What was wrong with rows when they were read."""
+    faulty = pc.indices_nonzero(rows.data[FAULT].is_valid()).to_pylist()
+    return {index: f"{rows.data[ORIGIN][index]}: {rows.data[FAULT][index]}" for index in faulty}
+
+
+def missing_files(rows: Dataset) -> Faults:
+    """Looked for at every start, since image files come and go while the data file stays the same."""
+    faults: Faults = {}
+    for index, path in _image_paths(rows):
+        try:
+            locate(path)
+        except DataError as error:
+            faults[index] = (
+                f"{faults[index]} Also, {error}" if index in faults else f"{rows.data[ORIGIN][index]}: {error}"
+            )
+    return faults
+
+
+def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
+    """One rank decodes and the others read its verdict, which holds until an image file changes."""
+    files = hashlib.sha256()
+    for _, path in _image_paths(rows):
+        stat = os.stat(found) if (found := find_file(path)) else None
+        files.update(repr(stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+    with cache_entry((rows.cache_files, files.hexdigest())) as (folder, scratch):
+        if scratch:
+            indices = [index for index in range(len(rows)) if index not in known]
+            results = decode_rows(Examples(rows), indices, "Checking images")
+            faults = [(index, str(result)) for index, result in results if isinstance(result, DataError)]
+            (scratch / "faults.json").write_text(json.dumps(faults))
+    return dict(json.loads((folder / "faults.json").read_text()))
+
+
+def _image_paths(rows: Dataset) -> Iterator[tuple[int, str]]:
+    """Each image that is a file, with its row. No embedded image is touched."""
+    start = 0
+    for chunk in rows.data["images"].chunks:
+        refs = chunk.flatten()
+        is_file = refs.field("bytes").is_null()
+        owners = pc.list_parent_indices(chunk).filter(is_file).to_pylist()
+        yield from zip((start + owner for owner in owners), refs.field("path").filter(is_file).to_pylist(), strict=True)
+        start += len(chunk)
+
+
+def decode_rows(
+    examples: Examples, indices: Iterable[int], label: str, delay: float = 2
+) -> Iterator[tuple[int, Example | DataError]]:
+    """Each row or its fault, in order, with only a few rows decoded ahead."""
+
+    def read(index: int) -> tuple[int, Example | DataError]:
+        try:
+            return index, examples[index]
+        except DataError as error:
+            return index, error
+
+    ahead: deque[Future[tuple[int, Example | DataError]]] = deque()
+    with ThreadPoolExecutor(THREADS) as pool:
+        for index in tqdm(indices, label, unit=" rows", delay=delay, disable=not is_main_process()):
+            ahead.append(pool.submit(read, index))
+            if len(ahead) > THREADS:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+def drop_bad_rows(
+    dataset: Any, check: Callable[[Example], object], style: PromptStyle | None = None, ranks: "Ranks | None" = None
+) -> Any:
+    """Drop and list the rows that do not decode or for which `check` raises DataError.
+
+    Given `ranks`, every rank must call it, and each looks at its share of the rows.
+    """
+    indices = range(ranks.rank, len(dataset), ranks.size) if ranks else range(len(dataset))
+    faults = []
+    for index, result in decode_rows(Examples(dataset, style), indices, "Checking rows"):
+        if fault := str(result) if isinstance(result, DataError) else failed_check(check, result):
+            faults.append((index, fault))
+    return drop_rows(dataset, dict(ranks.concat(faults) if ranks else faults))
+
+
+def failed_check(check: Callable[[Example], object], example: Example) -> str | None:
+    try:
+        check(example)
+    except DataError as error:
+        return str(error) if example.origin in str(error) else f"{example.origin}: {error}"
+    return None
+
+
+def drop_rows(dataset: Any, faults: Faults) -> Any:
+    if not faults:
+        return dataset
+    if len(faults) == len(dataset):
+        raise DataError(f"None of the {len(dataset):,} rows can be used:\n{list_faults(faults, SHOWN)}")
+    if is_main_process():
+        print(f"Dropped {len(faults):,} of {len(dataset):,} rows:\n{list_faults(faults)}", file=sys.stderr, flush=True)
+    kept = [index for index in range(len(dataset)) if index not in faults]
+    # In memory, or ranks would race to write one index file.
+    return dataset.select(kept, keep_in_memory=True) if isinstance(dataset, Dataset) else [dataset[i] for i in kept]
+
+
+def refuse_faults(faults: Faults, rows: int) -> None:
+    if faults:
+        raise DataError(
+            f"{len(faults):,} of {rows:,} rows cannot be used:\n{list_faults(faults, SHOWN)}\n"
+            "Mend them (`vlm-grpo check` lists every fault), or drop them with --skip_bad_rows."
+        )
+
+
+def list_faults(faults: Faults, most: int | None = None) -> str:
+    lines = [f"  {faults[index]}" for index in sorted(faults)[:most]]
+    return "\n".join(lines + [f"  ... and {len(faults) - len(lines):,} more"] * (len(lines) < len(faults)))
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
