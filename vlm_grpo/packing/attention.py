@@ -1,0 +1,124 @@
+"""Attention over a packed row, with one copy of each prompt's keys and values.
+
+A completion's softmax runs over two sets of keys, its prefix's and its own. Each set gets one flash call, and the two
+results are merged by their log-sum-exps. Given the merged output and log-sum-exp, each call's backward is exact.
+"""
+
+import logging
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from vlm_grpo.packing.kernels import CpuFlash, Kernel, Segments, VarlenFlash
+from vlm_grpo.packing.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+# Not cuDNN's, which keeps a graph in host memory for every shape that it meets.
+RAGGED_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float = 0.0) -> Tensor:
+    """Keys and values are [T, H, D]. So are the queries and the result, or they leave out the prefixes."""
+    kernel = kernel_for(query.device, query.dtype, query.size(-1))
+    if kernel is None or dropout or 0 in layout.prefix_lengths:
+        return attend_sdpa(query, key, value, layout, scale, dropout)
+    return MergedAttention.apply(query, key, value, layout, scale, kernel)
+
+
+class MergedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, kernel: Kernel
+    ) -> Tensor:
+        prefix, skipped = layout.prefix_tokens, len(key) - len(query)
+        own_lengths = layout.row_lengths if skipped else layout.prefix_lengths + layout.row_lengths
+        own = Segments(own_lengths, own_lengths, True, scale)
+        shared = Segments(layout.reader_lengths, layout.prefix_lengths, False, scale)
+        output, lse = kernel.forward(query, key[skipped:], value[skipped:], own)
+        if layout.row_lengths:
+            readers = slice(prefix - skipped, None)
+            shared_output, shared_lse = kernel.forward(query[readers], key[:prefix], value[:prefix], shared)
+            weight = torch.sigmoid(shared_lse - lse[:, readers]).T[..., None]  # the prefix's share of the softmax
+            output[readers] = torch.lerp(output[readers].to(weight.dtype), shared_output.to(weight.dtype), weight)
+            lse[:, readers] = torch.logaddexp(lse[:, readers], shared_lse)
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.plan = kernel, own, shared, prefix, skipped
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        query, key, value, output, lse = ctx.saved_tensors
+        kernel, own, shared, prefix, skipped = ctx.plan
+        readers = slice(prefix - skipped, None)
+        grad_query, *own_grads = kernel.backward(grad, query, key[skipped:], value[skipped:], output, lse, own)
+        more_query, *prefix_grads = kernel.backward(
+            grad[readers], query[readers], key[:prefix], value[:prefix], output[readers], lse[:, readers], shared
+        )
+        grad_query[readers] += more_query
+        for number, prefix_grad in enumerate(prefix_grads):
+            if skipped:
+                own_grads[number] = torch.cat([prefix_grad, own_grads[number]])
+            else:
+                own_grads[number][:prefix] += prefix_grad
+        return grad_query, *own_grads, None, None, None
+
+
+def attend_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float = 0.0
+) -> Tensor:
+    """The portable twin of `MergedAttention`: one SDPA call a segment, on a copy of its prefix's keys."""
+    repeats, pieces = query.size(1) // key.size(1), len(layout.prefix_lengths)
+    lengths = [*layout.prefix_lengths, *layout.row_lengths]
+    keys, values = (tensor.repeat_interleave(repeats, dim=1).split(lengths) for tensor in (key, value))
+    owners = [piece for piece, rows in enumerate(layout.completion_lengths) for _ in rows]
+    seen = [[piece] for piece in range(pieces)] + [[owner, pieces + row] for row, owner in enumerate(owners)]
+    first = 0 if len(query) == len(key) else pieces
+    outputs = []
+    with sdpa_kernel(RAGGED_BACKENDS):
+        for queries, segments in zip(query.split(lengths[first:]), seen[first:], strict=True):
+            if len(queries) == 0:
+                continue
+            inputs = queries, torch.cat([keys[n] for n in segments]), torch.cat([values[n] for n in segments])
+            mask = causal_lower_right(len(queries), len(inputs[1]))
+            batched = (tensor.transpose(0, 1)[None] for tensor in inputs)
+            outputs.append(scaled_dot_product_attention(*batched, mask, dropout, scale=scale)[0].transpose(0, 1))  # type: ignore[call-arg, arg-type, misc]
+    return torch.cat(outputs)
+
+
+@cache
+def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel | None:
+    """The flash kernel for this device, or None where there is none that agrees with SDPA."""
+    if device.type == "cpu":
+        return CpuFlash()
+    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
+        return None
+    kernel = VarlenFlash()
+    fault = disagreement(kernel, device, dtype, head_size)
+    if fault:
+        logger.warning("Flash attention cannot be used on %s (%s). The shared prompt uses SDPA.", device, fault)
+    return None if fault else kernel
+
+
+def disagreement(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
+    """Try a kernel on a small packed row, forwards and backwards, and say what is wrong with it."""
+    layout, generator = Layout((37, 150), ((5, 140), (1, 66, 9))), torch.Generator().manual_seed(0)
+    tokens = layout.prefix_tokens + sum(layout.row_lengths)
+    *inputs, grad = (torch.randn(tokens, n, head_size, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
+    # The first call can come from inside a checkpointed layer, which must not record these tensors as its own.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        query, key, value = (tensor.requires_grad_() for tensor in inputs)
+        expected = attend_sdpa(query, key, value, layout, head_size**-0.5)
+        wanted = [expected, *torch.autograd.grad(expected, inputs, grad)]
+        try:
+            output = MergedAttention.apply(query, key, value, layout, head_size**-0.5, kernel)
+            found = [output, *torch.autograd.grad(output, inputs, grad)]
+        except RuntimeError as error:
+            return str(error).splitlines()[0]
+    errors = torch.stack([(a - b).float().norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)])
+    return None if errors.max() < 0.03 else f"it differs from SDPA by {errors.max():.0%}"

@@ -1,0 +1,80 @@
+"""How a Transformers model is made to run a packed row: its attention is swapped for the length of a block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from vlm_grpo.packing.attention import attend
+from vlm_grpo.packing.layout import Layout
+
+NAME = "shared_prompt"  # with "flash" in it, Transformers would prepare inputs for its own flash kernels
+
+Attender = Callable[[int, Tensor, Tensor, Tensor, float, float], Tensor]
+"""(layer, query, key, value, scale, dropout) -> output, all [T, H, D]. The model takes it as its `attender` keyword."""
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    attender: Attender,
+    scaling: float,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    # Under autocast the rotary embedding leaves queries and keys in float32, and the values in half precision.
+    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        return attender(module.layer_idx, query, key, value, scaling, dropout)[None], None
+
+
+AttentionInterface.register(NAME, _attention)
+
+
+@contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """Within the block, the language model's attention is the `attender` that each call passes. The tower's stays."""
+    config = model.get_decoder().config
+    before = config._attn_implementation
+    config._attn_implementation = NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+@contextmanager
+def shared_prompt(model: Any, layout: Layout) -> Iterator[Attender]:
+    """Within the block, the model runs `layout` and returns hidden states for the completions alone.
+
+    Checkpointed layers run again in the backward pass, so that belongs in the block too.
+    """
+    decoder, prefix = model.get_decoder(), layout.prefix_tokens
+    last = decoder.layers[-1]
+
+    def drop_prefixes(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return inputs[0][:, prefix:], *inputs[1:]
+
+    def restore_prefixes(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return nn.functional.pad(output, (0, 0, prefix, 0))
+
+    def attender(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        if layer != last.self_attn.layer_idx:
+            return attend(query, key, value, layout, scale, dropout)
+        output = attend(query[prefix:], key, value, layout, scale, dropout)
+        return nn.functional.pad(output, (0, 0, 0, 0, prefix, 0))
+
+    with own_attention(model), ExitStack() as hooks:
+        # Nothing reads what the last layer makes of a prefix, so there it needs keys and values only.
+        for module in (last.self_attn.q_proj, last.self_attn.o_proj, last.mlp):
+            hooks.enter_context(module.register_forward_pre_hook(drop_prefixes))
+            hooks.enter_context(module.register_forward_hook(restore_prefixes))
+        hooks.enter_context(decoder.norm.register_forward_pre_hook(drop_prefixes))
+        yield attender

@@ -1,0 +1,104 @@
+"""Flash attention over segments of unequal length, with its log-sum-exp, on a GPU and on a CPU.
+
+Both kernels are PyTorch's own. Tensors are [tokens, H, D], keys and values may have fewer heads than queries, and the
+log-sum-exp is [H, tokens]. Segment i of the queries attends to segment i of the keys.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Segments:
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    causal: bool
+    scale: float
+
+
+class Kernel(Protocol):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp."""
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, segments: Segments
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of query, key and value. `output` and `lse` may be those of a softmax over more keys."""
+
+
+class VarlenFlash:
+    """FlashAttention-2's variable-length kernel: all segments in one launch."""
+
+    def __init__(self, ops: Any = aten) -> None:
+        self.ops = ops
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+        bounds = _bounds(segments, query.device)
+        output, lse, *_ = self.ops._flash_attention_forward(
+            query, key, value, *bounds, 0.0, segments.causal, False, scale=segments.scale
+        )
+        return output, lse
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, segments: Segments
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        tensors = [tensor.contiguous() for tensor in (grad, query, key, value, output, lse)]
+        no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device), torch.empty(0, device=query.device)
+        return self.ops._flash_attention_backward(
+            *tensors, *_bounds(segments, query.device), 0.0, segments.causal, *no_dropout, scale=segments.scale
+        )
+
+
+@lru_cache(maxsize=16)  # every layer asks for the same ones, and each is a copy to the GPU
+def _bounds(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    query_ends, key_ends = (
+        torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        for lengths in (segments.query_lengths, segments.key_lengths)
+    )
+    return query_ends, key_ends, max(segments.query_lengths), max(segments.key_lengths)
+
+
+class CpuFlash:
+    """The CPU's flash kernel, a segment at a time."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+        output = query.new_empty(query.shape)
+        lse = query.new_empty(query.size(1), len(query), dtype=torch.promote_types(query.dtype, torch.float32))
+        for rows, columns in _slices(segments):
+            inputs = _batched(query[rows], key[columns], value[columns])
+            result = aten._scaled_dot_product_flash_attention_for_cpu(
+                *inputs, 0.0, segments.causal, scale=segments.scale
+            )
+            output[rows], lse[:, rows] = result[0][0].transpose(0, 1), result[1][0]
+        return output, lse
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, segments: Segments
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grads = query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+        for rows, columns in _slices(segments):
+            inputs = _batched(grad[rows], query[rows], key[columns], value[columns], output[rows])
+            parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, lse[None, :, rows], 0.0, segments.causal, scale=segments.scale
+            )
+            for target, where, part in zip(grads, (rows, columns, columns), parts, strict=True):
+                target[where] = part[0].transpose(0, 1)
+        return grads
+
+
+def _slices(segments: Segments) -> list[tuple[slice, slice]]:
+    def spans(lengths: tuple[int, ...]) -> list[slice]:
+        return [slice(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
+
+    return list(zip(spans(segments.query_lengths), spans(segments.key_lengths), strict=True))
+
+
+def _batched(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
