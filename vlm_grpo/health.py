@@ -86,7 +86,7 @@ def gradient_spike(history: History) -> Finding:
     if not norm > GRADIENT_JUMP * usual:
         return None
     return (
-        f"The gradient norm jumped to {norm:,.1f}, {norm / usual:,.0f} times its usual {usual:.2g}.",
+        f"The gradient norm jumped to {norm:,.5g}, from a usual {usual:.2g}.",
         "Clipping to --max_grad_norm limits the harm of one spike. If they keep coming, lower --learning_rate.",
     )
 

@@ -1,6 +1,7 @@
 """Fills the template, and writes `report.html`."""
 
 import json
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -10,7 +11,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from jinja2.utils import htmlsafe_json_dumps
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.report.curves import charts
@@ -55,6 +56,7 @@ def _render(runs: list[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["mark_code"] = _mark_code
     return environment.get_template("report.html.jinja").render(
         runs=runs,
         overviews=[describe(run, now) for run in runs],
@@ -91,6 +93,11 @@ def _settings(runs: list[Run], section: str) -> list[tuple[str, list[str]]]:
 
 def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _mark_code(advice: str) -> Markup:
+    """Flags and commands, set as code so that no line breaks inside one."""
+    return Markup(re.sub(r"`([^`]+)`|(--\w+)", r"<code>\1\2</code>", escape(advice)))
 
 
 def _script_json(value: Any) -> Markup:

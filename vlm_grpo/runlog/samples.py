@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 
 from vlm_grpo.records import Example, Group
+from vlm_grpo.rewards import find_answer
 from vlm_grpo.runlog.files import finite
 
 THUMBNAIL_SIDE = 448
@@ -54,14 +55,12 @@ def sample_group(group: Group) -> SampledGroup:
 
 
 def _sample_completion(group: Group, index: int) -> SampledCompletion:
-    from vlm_grpo.rewards import find_answer  # only writing needs it, so `vlm-grpo report` does not wait for it
-
     completion = group.rollout.completions[index]
     answer = find_answer(group.texts[index])
     accuracy = finite(group.accuracy[index])
     return SampledCompletion(
         text=_shorten(group.texts[index]),
-        answer=None if answer is None else _shorten(answer, 400),
+        answer=None if answer is None else _shorten(answer, 240),
         right=None if accuracy is None else accuracy >= 1,
         rewards={name: finite(values[index]) for name, values in group.rewards.items()},
         total=finite(group.totals[index]),

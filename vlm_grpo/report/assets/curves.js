@@ -30,14 +30,14 @@ function showCurves({ runs, charts }) {
 function plot(box, lines, runs, style) {
   const log = style.log && lines.every((line) => line.values.every((v) => v >= 0) && line.values.some((v) => v > 0));
   const tables = [];
-  const series = [{ label: "step", value: (_, step) => step ?? Math.max(...lines.map((line) => line.steps.at(-1))) }];
+  const series = [{ label: "step", value: (_, step) => step ?? "last" }];
   for (const line of lines) {
     const { name, colour } = runs[line.run];
     const values = log ? line.values.map((value) => value || null) : line.values;
     const smoothed = style.smooth && values.length >= SMOOTH_FROM;
     series.push({
       label: runs.length > 1 ? name : "value",
-      stroke: smoothed ? `${colour}40` : colour,
+      stroke: smoothed ? `${colour}30` : colour,
       width: smoothed ? 1 : 2,
       points: { show: values.length < SMOOTH_FROM, size: 5, fill: colour },
       value: (_, value, __, index) => short(index == null ? line.values.at(-1) : value),
@@ -53,6 +53,7 @@ function plot(box, lines, runs, style) {
   const options = {
     width: box.clientWidth,
     height: CHART_HEIGHT,
+    padding: [10, 16, 0, 0],
     series,
     scales: { x: { time: false, range: stepRange }, y: log ? { distr: 3 } : { range: valueRange } },
     axes: [

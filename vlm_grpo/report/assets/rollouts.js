@@ -1,6 +1,7 @@
 // The rollout browser. Text from a run reaches the page as text nodes only, never as HTML.
 
 const GROUPS_A_PAGE = 4;
+const SHOWN_AT_EACH_END = 400; // characters of a long completion
 
 function showRollouts({ runs, snapshots }) {
   const control = Object.fromEntries(
@@ -15,7 +16,8 @@ function showRollouts({ runs, snapshots }) {
   let waiting = [];
 
   function showMore() {
-    control.groups.append(...waiting.splice(0, GROUPS_A_PAGE).map((match) => groupCard(match, runs.length > 1)));
+    const style = { nameRun: runs.length > 1, fold: !control.text.value }; // a fold could hide what was searched for
+    control.groups.append(...waiting.splice(0, GROUPS_A_PAGE).map((match) => groupCard(match, style)));
     control["more-groups"].hidden = !waiting.length;
   }
 
@@ -58,7 +60,7 @@ function verdictOf({ right }) {
   return right === null ? "ungraded" : right ? "right" : "wrong";
 }
 
-function groupCard({ group, completions }, nameRun) {
+function groupCard({ group, completions }, { nameRun, fold }) {
   const right = group.completions.filter((each) => each.right).length;
   const unseen = group.image_count - group.thumbnails.length;
   const images = group.thumbnails.map((jpeg, index) =>
@@ -72,10 +74,11 @@ function groupCard({ group, completions }, nameRun) {
     group.gold !== null && labelled("gold", "Gold", group.gold),
     element("p", "muted origin", `${right} of ${group.completions.length} right · ${group.origin}`),
   );
-  return element("article", "card group", prompt, element("div", "completions", ...completions.map(completionRow)));
+  const rows = completions.map((completion) => completionRow(completion, fold));
+  return element("article", "card group", prompt, element("div", "completions", ...rows));
 }
 
-function completionRow(completion) {
+function completionRow(completion, fold) {
   const { answer, total, advantage, rewards, tokens, truncated, text } = completion;
   const verdict = verdictOf(completion);
   const parts = Object.entries(rewards).map(([name, value]) => `${name} ${score(value)}`);
@@ -87,7 +90,16 @@ function completionRow(completion) {
     element("span", "muted", counted(tokens, "token")),
     truncated && element("span", "badge cut-off", "cut off"),
   );
-  return element("div", `completion ${verdict}`, facts, element("pre", "", text));
+  return element("div", `completion ${verdict}`, facts, element("pre", "", ...(fold ? folded(text) : [text])));
+}
+
+function folded(text) {
+  const characters = [...text];
+  if (characters.length < 3 * SHOWN_AT_EACH_END) return [text];
+  const middle = characters.slice(SHOWN_AT_EACH_END, -SHOWN_AT_EACH_END);
+  const button = element("button", "", `… ${counted(middle.length, "more character")} …`);
+  button.onclick = () => button.replaceWith(middle.join(""));
+  return [characters.slice(0, SHOWN_AT_EACH_END).join(""), button, characters.slice(-SHOWN_AT_EACH_END).join("")];
 }
 
 function labelled(className, label, value, ...rest) {

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+import time
+
+import pytest
+
+from vlm_grpo.cli import main
+from vlm_grpo.report.curves import MAX_POINTS, charts
+from vlm_grpo.report.overview import describe
+from vlm_grpo.report.runs import Run, Series, load_runs
+from vlm_grpo.runlog import Event, RunLog
+
+
+def start_run(folder):
+    log = RunLog(folder)
+    log.start(0, 10, {})
+    log.metrics(1, {"reward": 0.5})
+    return folder
+
+
+def test_the_page_goes_in_the_first_folder_and_needs_no_torch(tmp_path):
+    first, second = start_run(tmp_path / "a"), start_run(tmp_path / "b")
+    script = "import sys; from vlm_grpo.cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, "report", first, second], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"{first / 'report.html'}\n")
+    assert list(tmp_path.glob("*/report.html")) == [first / "report.html"]
+
+
+def test_output_names_another_file(tmp_path, capsys):
+    run = start_run(tmp_path / "run")
+    assert main(["report", str(run), "--output", str(tmp_path / "page.html")]) == 0
+    assert list(tmp_path.rglob("*.html")) == [tmp_path / "page.html"]
+    assert main(["report", str(run), "--output", str(tmp_path / "missing" / "page.html")]) == 1
+    assert "Cannot write" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given", ["", "run/checkpoint-5", "run/run.jsonl"])
+def test_a_near_miss_is_pointed_to_the_run(tmp_path, capsys, given):
+    (start_run(tmp_path / "run") / "checkpoint-5").mkdir()
+    assert main(["report", str(tmp_path / given)]) == 1
+    assert f"Did you mean {tmp_path / 'run'}?" in capsys.readouterr().err
+
+
+def test_a_file_from_another_program_is_refused(tmp_path, capsys):
+    (tmp_path / "run.jsonl").write_text('{"loss": 1}\n')
+    assert main(["report", str(tmp_path)]) == 1
+    assert "vlm-grpo did not write it" in capsys.readouterr().err
+
+
+def test_runs_in_folders_of_one_name_are_told_apart(tmp_path):
+    runs = load_runs([start_run(tmp_path / name / "out") for name in "ab"])
+    assert [run.name for run in runs] == ["a/out", "b/out"]
+
+
+def test_the_status_leaves_out_the_time_between_a_crash_and_its_resume():
+    start, now = {"max_steps": 40}, time.time()
+    events = [Event("start", 0, 0, start), Event("metrics", 10, 600, {})]
+    events += [Event("start", 10, now - 600, start), Event("metrics", 20, now, {})]
+    run = Run("run", "", events, {}, [])
+    assert describe(run, now).progress == "Step 20 of 40, after 20 min. About 20 min left."
+    assert describe(run, now + 7200).state == "Silent"
+    events.append(Event("end", 20, now, {}))
+    assert describe(run, now + 7200).state == "Stopped early"
+
+
+def test_a_very_long_curve_is_averaged_down_and_keeps_its_end():
+    steps = list(range(1, 4 * MAX_POINTS + 1))
+    (chart,) = charts([Run("run", "", [], {"reward": Series(steps, [step % 2 for step in steps])}, [])])
+    assert chart.lines[0].steps == steps[3::4] and set(chart.lines[0].values) == {0.5}

@@ -1,0 +1,182 @@
+import base64
+import io
+import json
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.runlog.groups import make_group, noise_image
+from vlm_grpo.errors import DataError
+from vlm_grpo.runlog import RunLog, has_run, read_events, read_snapshots, sample_group, store
+
+
+def log_steps(folder, first, last, checkpoint=None, reward=0.0):
+    log = RunLog(folder, first - 1, checkpoint)
+    log.start(first - 1, 10, {})
+    for step in range(first, last + 1):
+        log.groups(step, [make_group()])
+        log.metrics(step, {"reward": reward})
+    return log
+
+
+def rewards(folder):
+    return [(event.step, event.data["reward"]) for event in read_events(folder) if event.kind == "metrics"]
+
+
+def sampled_steps(folder, validation_set=None):
+    return [snapshot.step for snapshot in read_snapshots(folder) if snapshot.validation_set == validation_set]
+
+
+def test_every_line_is_strict_json_after_a_versioned_header(tmp_path):
+    assert not has_run(tmp_path)
+    RunLog(tmp_path).metrics(1, {"reward": 0.5, "kl": math.nan, "grad_norm": math.inf, "std": None, "note": "text"})
+    header, line = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    assert has_run(tmp_path) and header["version"] == 1
+    assert line["data"] == {"reward": 0.5, "kl": None, "grad_norm": None, "std": None}
+
+
+def test_a_log_cut_at_any_byte_gives_its_whole_lines(tmp_path):
+    log_steps(tmp_path, 1, 3).warning(3, "code", "Größe", "advice")
+    path = tmp_path / "run.jsonl"
+    content, events = path.read_bytes(), read_events(tmp_path)
+    for length in range(content.index(b"\n") + 1, len(content)):
+        path.write_bytes(content[:length])
+        assert read_events(tmp_path) == events[: content[: length + 1].count(b"\n") - 1]
+
+
+def test_a_resume_drops_what_lies_past_its_step(tmp_path):
+    log = log_steps(tmp_path, 1, 6)
+    log.warning(6, "late", "", "")
+    log.groups(6, [make_group()], "val")
+    with (tmp_path / "run.jsonl").open("a") as file:
+        file.write('{"kind":"metrics","st')
+    log_steps(tmp_path, 4, 5, tmp_path / "checkpoint-3", reward=1.0)
+    assert rewards(tmp_path) == [(1, 0), (2, 0), (3, 0), (4, 1), (5, 1)]
+    assert [snapshot.step for snapshot in read_snapshots(tmp_path)] == [1, 2, 3, 4, 5]
+    assert {json.loads(line)["kind"] for line in (tmp_path / "run.jsonl").open()} == {"header", "start", "metrics"}
+
+
+def test_a_resume_into_another_folder_carries_the_log_over_and_leaves_the_old_one(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    log_steps(old, 1, 6)
+    log_steps(new, 1, 9, reward=7.0)
+    log_steps(new, 4, 4, old / "checkpoint-3", reward=1.0)
+    assert rewards(new) == [(1, 0), (2, 0), (3, 0), (4, 1)]
+    assert sampled_steps(new) == [1, 2, 3, 4]
+    assert len(rewards(old)) == len(sampled_steps(old)) == 6
+
+
+def test_a_resume_with_no_log_to_be_found_starts_one(tmp_path):
+    log_steps(tmp_path / "new", 4, 4, tmp_path / "checkpoint-3")
+    assert rewards(tmp_path / "new") == [(4, 0)]
+
+
+def test_a_finished_run_that_goes_on_is_unfinished_and_its_validation_is_not_repeated(tmp_path):
+    log = log_steps(tmp_path, 1, 2)
+    log.metrics(2, {"eval_a/mean": 0.5, "epoch": 1})
+    log.end(2, {})
+    log = RunLog(tmp_path, 2)
+    log.metrics(2, {"eval_a/mean": 0.5, "eval_b/mean": 0.25, "epoch": 1})
+    assert [event.data for event in read_events(tmp_path)[3:]] == [{"eval_a/mean": 0.5}, {"eval_b/mean": 0.25}]
+
+
+def test_a_new_run_starts_an_empty_log(tmp_path):
+    log_steps(tmp_path, 1, 3).groups(0, [make_group()], "val")
+    RunLog(tmp_path)
+    assert read_events(tmp_path) == read_snapshots(tmp_path) == []
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(tmp_path):
+    log_steps(tmp_path, 1, 1)
+    for path in [tmp_path / "run.jsonl", *tmp_path.glob("run_samples/*")]:
+        path.write_text(path.read_text().replace('"version":1', '"version":2'))
+    for read in (lambda folder: RunLog(folder, 1), read_events, read_snapshots):
+        with pytest.raises(DataError, match="version 2.*Upgrade"):
+            read(tmp_path)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_leaves_a_gap_and_one_warning(tmp_path, caplog):
+    log, path = log_steps(tmp_path, 1, 1), tmp_path / "run.jsonl"
+    content = path.read_bytes()
+    path.unlink()
+    path.symlink_to("/dev/full")
+    log.metrics(2, {"reward": 2})
+    log.metrics(3, {"reward": 3})
+    path.unlink()
+    path.write_bytes(content + b'{"kind":"met')
+    log.metrics(4, {"reward": 4})
+    assert rewards(tmp_path) == [(1, 0), (4, 4)]
+    assert caplog.text.count("No space left") == 1
+
+
+def test_the_config_is_recorded_with_versions_and_without_secrets(tmp_path):
+    @dataclass
+    class Flags:
+        api_key: str = "s3cret"
+        root: Path = Path("data")
+
+    config = {
+        "hub_token": "s3cret",
+        "model_init_kwargs": {"token": "s3cret", "dtype": "float32"},
+        "dataset_name": ["https://me:s3cret@example.invalid/rows"],
+        "flags": Flags(),
+        "reward_funcs": [math.sqrt],
+        "max_tokens": math.inf,
+        "token_budget": 64,
+    }
+    RunLog(tmp_path).start(0, 5, config)
+    (start,) = read_events(tmp_path)
+    assert start.data["config"] == {
+        "model_init_kwargs": {"dtype": "float32"},
+        "dataset_name": ["https://example.invalid/rows"],
+        "flags": {"root": "data"},
+        "reward_funcs": ["sqrt"],
+        "max_tokens": "inf",
+        "token_budget": 64,
+    }
+    assert start.data["versions"].keys() >= {"vlm-grpo", "torch", "transformers", "trl"}
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_the_sample_stays_bounded_and_covers_the_run_across_a_resume(tmp_path, every):
+    log, group = RunLog(tmp_path), make_group(images=[])
+    for step in range(1, 600 * every, every):
+        log.groups(step, [group])
+        if step == 1 + 250 * every:
+            log = RunLog(tmp_path, step)
+    steps = sampled_steps(tmp_path)
+    assert (len(steps), steps[0], steps[-1]) == (store.MAX_STEPS, 1, step)
+    assert max(later - earlier for earlier, later in pairwise(steps)) <= 2 * step / store.MAX_STEPS
+
+
+def test_validation_sets_of_any_name_share_one_budget_of_bytes(tmp_path):
+    log, group = RunLog(tmp_path), make_group(images=[noise_image((448, 448))] * 2, validation=True)
+    for step in range(15):
+        for name in ("org/set", "train"):
+            log.groups(step, [group], name)
+    assert 3e6 < sum(path.stat().st_size for path in tmp_path.glob("run_samples/*")) <= store.VALIDATION_BYTES
+    for name in ("org/set", "train"):
+        assert {0, 14} < set(sampled_steps(tmp_path, name)) < set(range(15))
+
+
+def test_a_sample_has_what_a_reader_needs():
+    texts = ["<answer>3</answer>", "x" * 50_000 + "<answer>4</answer>", "<think>and so"]
+    group = sample_group(make_group(texts, (1.0, 0.5, None), images=[Image.new("RGB", (2000, 1000))] * 9))
+    assert [(each.answer, each.right) for each in group.completions] == [("3", True), ("4", False), (None, None)]
+    assert len(group.completions[1].text) < 17_000 and group.completions[1].text.endswith("<answer>4</answer>")
+    assert (len(group.thumbnails), group.image_count) == (8, 9)
+    assert Image.open(io.BytesIO(base64.b64decode(group.thumbnails[0]))).size == (448, 224)
+
+
+def test_a_row_with_only_a_prompt_shows_the_users_words():
+    prompt = [
+        {"role": "system", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]},
+    ]
+    group = sample_group(make_group(prompt=prompt, problem="", solution=None))
+    assert (group.question, group.gold) == ("What is it?", None)

@@ -1,0 +1,75 @@
+"""What the callbacks print, under a plain Trainer: one with a loss and no rollouts, as in supervised training."""
+
+import sys
+
+import pytest
+import torch
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+
+from tests.runlog.groups import make_group
+from vlm_grpo.runlog import has_run, read_events
+from vlm_grpo.training.callbacks.reporting import add_reporting
+
+ROWS = [{"labels": torch.ones(1)}] * 8
+
+
+class Constant(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.value = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, labels):
+        return {"loss": (self.value - labels).square().mean()}
+
+
+def plain_trainer(folder, **flags):
+    flags = {"max_steps": 6, "logging_steps": 1, "save_steps": 3, "learning_rate": 0, "use_cpu": True, **flags}
+    trainer = Trainer(Constant(), TrainingArguments(str(folder), **flags), train_dataset=ROWS, eval_dataset=ROWS)
+    add_reporting(trainer, {"extra": 1})
+    return trainer
+
+
+@pytest.mark.parametrize(("terminal", "disable_tqdm"), [(False, False), (True, True)])
+def test_without_a_bar_a_quick_run_prints_its_first_and_last_step(
+    tmp_path, capsys, monkeypatch, terminal, disable_tqdm
+):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    plain_trainer(tmp_path, disable_tqdm=disable_tqdm, eval_strategy="steps", eval_steps=6).train()
+    out, err = capsys.readouterr()
+    first, *rest = err.splitlines()
+    assert "loss" not in out and first.startswith("step 1/6, ")
+    assert rest == ["step 6/6, 00:00 left, loss 1.0000", "validation at step 6: loss 1.000"]
+
+
+def test_a_terminal_gets_one_bar_that_goes_on_from_a_checkpoint(tmp_path, capsys, monkeypatch):
+    plain_trainer(tmp_path).train()
+    capsys.readouterr()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    plain_trainer(tmp_path, disable_tqdm=False).train(str(tmp_path / "checkpoint-3"))
+    out, err = capsys.readouterr()
+    first, *_, last = err.strip().split("\r")
+    assert out == "" and "\n" not in err.strip()
+    assert first.startswith("step 3/6 |") and last.startswith("step 6/6 |")
+    assert last.endswith("00:00 left, loss 1.0000")
+
+
+def test_other_ranks_print_and_write_nothing(tmp_path, capsys):
+    trainer = plain_trainer(tmp_path)
+    state = TrainerState(global_step=1, max_steps=1, is_world_process_zero=False)
+    events = ["on_train_begin", "on_rollouts", "on_step_end", "on_log", "on_validation_samples", "on_train_end"]
+    details = {"logs": {"reward": 1.0, "kl": 9.0}, "groups": [make_group()], "name": "val"}
+    for event in events:
+        for callback in trainer.callback_handler.callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(trainer.args, state, TrainerControl(), **details)
+    assert capsys.readouterr() == ("", "") and list(tmp_path.iterdir()) == []
+
+
+def test_evaluating_alone_leaves_a_folders_log_as_it_is(tmp_path):
+    plain_trainer(tmp_path).evaluate()
+    assert not has_run(tmp_path)
+    plain_trainer(tmp_path).train()
+    events = read_events(tmp_path)
+    plain_trainer(tmp_path).evaluate()
+    assert read_events(tmp_path) == events
+    assert events[0].data["config"]["extra"] == 1 and events[-1].data["train_loss"] == 1
