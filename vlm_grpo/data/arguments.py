@@ -1,7 +1,8 @@
 """The flags that say which data to read, and how."""
 
+import argparse
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -37,3 +38,25 @@ class DataArguments:
 def _as_list(sources: Any) -> list[str]:
     """A recipe or a script may give one source without a list around it."""
     return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(map(os.fspath, sources or []))
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    """The same flags as `HfArgumentParser` makes, for commands that should start without importing Transformers."""
+    defaults = DataArguments()
+    for flag in fields(DataArguments):
+        default = getattr(defaults, flag.name)
+        kind: dict[str, Any] = {"nargs": "+"} if isinstance(default, list) else {}
+        if isinstance(default, bool):
+            kind = {"nargs": "?", "const": True, "type": truth}
+        spellings = f"--{flag.name}", f"--{flag.name.replace('_', '-')}"
+        parser.add_argument(*spellings, default=default, help=flag.metadata["help"], **kind)
+
+
+def data_arguments(parsed: argparse.Namespace) -> DataArguments:
+    return DataArguments(**{flag.name: getattr(parsed, flag.name) for flag in fields(DataArguments)})
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "1", "false", "no", "0"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "yes", "1")

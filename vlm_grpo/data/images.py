@@ -20,6 +20,7 @@ UPRIGHT = {
     7: Turn.TRANSVERSE,
     8: Turn.ROTATE_90,
 }
+SIDEWAYS = [UPRIGHT[tag] for tag in (5, 6, 7, 8)]
 
 
 def decode_images(refs: list[Any]) -> list[Image.Image]:
@@ -52,6 +53,13 @@ def read_bytes(ref: dict[str, Any]) -> bytes:
         return ref["bytes"]
     with open(locate(ref["path"]), "rb") as file:
         return file.read()
+
+
+def upright_size(ref: dict[str, Any]) -> tuple[int, int]:
+    """The size that decoding would give, from the header."""
+    with _open(ref, f"the image {ref['path'] or ''}".strip()) as image:
+        is_turned = image.format != "TIFF" and orientation(image) in SIDEWAYS  # the TIFF reader turns the size itself
+        return (image.height, image.width) if is_turned else image.size
 
 
 def _open(ref: Any, name: str) -> Image.Image:

@@ -23,7 +23,7 @@ IMAGE = (
 IMAGE_SERIES = re.compile(r"(?:image|img)_?\d+|\w+_file_name")  # one image a column, taken in order
 
 # Extra columns that the package itself reads, and so must find however the header spells them.
-READ_LATER = ("choices", "task", "cluster_id", "rank_in_cluster", "cluster_size", "sample_id")
+READ_LATER = ("choices", "options", "grader", "cluster_id", "rank_in_cluster", "cluster_size", "sample_id")
 
 QUESTION_NAMES = frozenset(name for role in (PROMPT, CONVERSATION, PROBLEM) for tier in role for name in tier)
 GOLD_NAMES = frozenset(name for tier in SOLUTION for name in tier)

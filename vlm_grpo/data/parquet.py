@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from vlm_grpo.data.arrow_files import BATCH_BYTES, LAYOUT_KEY, LAYOUT_VERSION
 from vlm_grpo.data.extras import ExtraTypes, extra_table
-from vlm_grpo.data.images import decode_images, read_bytes
+from vlm_grpo.data.images import decode_images, read_bytes, upright_size
 from vlm_grpo.data.outputs import new_output
 from vlm_grpo.data.rows import FEATURES, ORIGIN, ImageRef, is_canonical
 from vlm_grpo.errors import DataError
@@ -32,8 +32,19 @@ def write_parquet(
     max_pixels: int | None = None,
 ) -> None:
     """Write rows from `load_rows` to a new file. `columns` adds or replaces columns, with one value a row."""
+    columns = dict(columns or {})
     with new_output(path) as scratch:
-        write_rows(dataset, scratch, columns or {}, lambda ref: embed(ref, max_pixels))
+        if max_pixels and "original_size" not in dataset.column_names and is_canonical(dataset.column_names):
+            # Gold boxes are in the pixels of the image as it was, and the `iou` reward reads this to scale them.
+            columns.setdefault("original_size", [_first_size(row) for row in dataset.select_columns(["images"])])
+        write_rows(dataset, scratch, columns, lambda ref: embed(ref, max_pixels))
+
+
+def _first_size(row: dict[str, Any]) -> list[int] | None:
+    try:
+        return list(upright_size(row["images"][0])) if row["images"] else None
+    except DataError:  # writing it fails next, and names the row
+        return None
 
 
 def write_rows(

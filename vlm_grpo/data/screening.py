@@ -40,7 +40,7 @@ def stored_faults(rows: Dataset) -> Faults:
 def missing_files(rows: Dataset) -> Faults:
     """Looked for at every start, since image files come and go while the data file stays the same."""
     faults: Faults = {}
-    for index, path in _image_paths(rows):
+    for index, path in image_paths(rows):
         try:
             locate(path)
         except DataError as error:
@@ -53,7 +53,7 @@ def missing_files(rows: Dataset) -> Faults:
 def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
     """One rank decodes and the others read its verdict, which holds until an image file changes."""
     files = hashlib.sha256()
-    for _, path in _image_paths(rows):
+    for _, path in image_paths(rows):
         stat = os.stat(found) if (found := find_file(path)) else None
         files.update(repr(stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
     with cache_entry((rows.cache_files, files.hexdigest())) as (folder, scratch):
@@ -65,7 +65,7 @@ def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
     return dict(json.loads((folder / "faults.json").read_text()))
 
 
-def _image_paths(rows: Dataset) -> Iterator[tuple[int, str]]:
+def image_paths(rows: Dataset) -> Iterator[tuple[int, str]]:
     """Each image that is a file, with its row. No embedded image is touched."""
     start = 0
     for chunk in rows.data["images"].chunks:
