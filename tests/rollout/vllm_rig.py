@@ -1,0 +1,74 @@
+"""A tiny policy with a real vLLM engine, and plain Transformers as the oracle for its log-probs."""
+
+import importlib.util
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from tests import tiny
+from vlm_grpo.families import load_family
+from vlm_grpo.ranks import Ranks
+from vlm_grpo.records import Sampling
+from vlm_grpo.rollout.vllm_settings import VLLMSettings
+from vlm_grpo.training.vllm_engine import build_vllm_engine
+
+needs_vllm = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="vLLM is not installed")
+
+
+class Rig:
+    def __init__(self, model, processor, log_dir, **settings):
+        self.model, self.version = model.eval(), 0
+        self.family = load_family(model.config, processor)
+        self.settings = VLLMSettings(**{"max_model_length": 512, "bucket_mb": 0.1, "log_dir": log_dir, **settings})
+        self.engine = build_vllm_engine(self.settings, self.family, model, Ranks(), lambda: self.version)
+        self.prompts = [self.family.encode(example) for example in tiny.mixed_examples(self.family.has_tower)]
+        self.sampling = Sampling(2, 6, self.family.stop_ids(None), self.family.banned_ids, temperature=0.7)
+
+    def update(self, only=""):
+        """Move the trainable weights whose names contain `only`, as an optimiser step would."""
+        generator = torch.Generator().manual_seed(self.version)
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and only in name:
+                parameter.data += 0.02 * torch.randn(parameter.shape, generator=generator)
+        self.version += 1
+
+    def sync(self):
+        self.engine.sync(self.version)
+
+    def generate(self, **sampling):
+        return self.engine.generate(self.prompts, replace(self.sampling, **sampling), range(len(self.prompts)))
+
+    def gap(self, rollouts=None):
+        """The largest difference, for any token, between the engine's log-prob and the policy's."""
+        return max(
+            (self.policy_logps(rollout.prompt, drawn.ids) - torch.tensor(drawn.rollout_logps)).abs().max().item()
+            for rollout in rollouts or self.generate()
+            for drawn in rollout.completions
+        )
+
+    @torch.no_grad()
+    def policy_logps(self, prompt, ids):
+        row = torch.tensor([prompt.ids + ids])
+        inputs = dict(prompt.vision)
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (row == self.model.config.image_token_id).int()
+        logits = self.model(input_ids=row, **inputs).logits[0, len(prompt.ids) - 1 : -1] / self.sampling.temperature
+        logits[:, list(self.sampling.banned_ids)] = -torch.inf
+        return logits.log_softmax(-1)[range(len(ids)), ids]
+
+
+def engine_processes(parent=None):
+    """The engines that descend from a process, by default this one."""
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.Error):
+            if "vlm_grpo.rollout.vllm_server" in process.cmdline():
+                found.append(process)
+    return found
+
+
+def drawn_ids(rollouts):
+    return [[completion.ids for completion in rollout.completions] for rollout in rollouts]

@@ -1,0 +1,157 @@
+"""The policy's weights as an engine needs them: under plain names, whole, with adapters merged, a bucket at a time."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from torch import Tensor, nn
+
+from vlm_grpo.errors import ConfigError
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """One tensor of the plain model."""
+
+    name: str
+    tensor: Tensor  # under ZeRO-3, empty until it is gathered
+    adapted: nn.Module | None = None  # the PEFT layer that wraps it
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """The tensors that its value is computed from."""
+        return [self.tensor] if self.adapted is None else list(self.adapted.parameters())
+
+    @property
+    def numel(self) -> int:
+        return getattr(self.tensor, "ds_numel", self.tensor.numel())
+
+
+class PolicyWeights:
+    """A view of a model's weights. Every rank builds the same one, and gathers the same buckets in the same order."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if isinstance(model, PeftModel):
+            if model.active_peft_config.is_prompt_learning:
+                raise ConfigError("vLLM needs an adapter that merges into the weights. Use LoRA, or --use_vllm false.")
+            model = model.get_base_model()
+        if getattr(model, "is_quantized", False):
+            raise ConfigError("A quantised policy cannot be synced to vLLM. Load it in bf16, or use --use_vllm false.")
+        # A user's subclass means nothing to vLLM.
+        self.architecture = next(kind.__name__ for kind in type(model).__mro__ if "transformers" in kind.__module__)
+        self.weights: list[Weight] = []
+        self.tied = False  # whether the head is the embedding, which is then listed once
+        embedding = _unwrapped(model.get_input_embeddings())  # type: ignore[operator]
+        seen = False
+        for weight in _walk(model, ""):
+            is_embedding = weight.adapted is None and weight.tensor is embedding.weight
+            if is_embedding and seen:
+                self.tied = True
+            else:
+                self.weights.append(weight)
+            seen = seen or is_embedding
+
+    @property
+    def dtype(self) -> torch.dtype:
+        sizes: Counter[torch.dtype] = Counter()
+        for weight in self.weights:
+            sizes[weight.tensor.dtype] += weight.numel
+        return sizes.most_common(1)[0][0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[0].tensor.device
+
+    def trained(self) -> set[str]:
+        """The names whose values an update can change."""
+        return {weight.name for weight in self.weights if any(source.requires_grad for source in weight.sources)}
+
+    def buckets(self, names: set[str] | None, max_numel: float) -> Iterator[list[Weight]]:
+        """The named weights, or all, in runs of at most `max_numel` elements. A larger tensor travels alone."""
+        bucket: list[Weight] = []
+        numel = 0
+        for weight in self.weights:
+            if names is not None and weight.name not in names:
+                continue
+            if bucket and numel + weight.numel > max_numel:
+                yield bucket
+                bucket, numel = [], 0
+            bucket.append(weight)
+            numel += weight.numel
+        if bucket:
+            yield bucket
+
+
+def gathered(weights: Iterable[Weight]) -> AbstractContextManager:
+    """Within this block, which every rank enters, the weights are whole."""
+    partitioned = [source for weight in weights for source in weight.sources if hasattr(source, "ds_id")]
+    if not partitioned:
+        return nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(partitioned)
+
+
+@torch.no_grad()
+def values(weights: Iterable[Weight]) -> dict[str, Tensor]:
+    """What the plain model would hold, for gathered weights. Not to be kept: some are views of the parameters."""
+    found, merged = {}, {}
+    for weight in weights:
+        if weight.adapted is None:
+            found[weight.name] = weight.tensor.data
+            continue
+        if weight.adapted not in merged:
+            merged[weight.adapted] = _merged(weight.adapted)
+        found[weight.name] = merged[weight.adapted].get(id(weight.tensor), weight.tensor.data)
+    return found
+
+
+def _merged(layer: BaseTunerLayer) -> dict[int, Tensor]:
+    """PEFT's own merge, so any of its variants is right, but on copies: merging and unmerging would round the base."""
+    parameters = list(layer.get_base_layer().parameters())
+    with _on_copies(parameters):
+        for tuner in layer.modules():
+            if isinstance(tuner, BaseTunerLayer) and not tuner.merged and not tuner.disable_adapters:
+                try:
+                    tuner.merge()
+                finally:
+                    tuner.merged_adapters.clear()
+        return {id(parameter): parameter.data for parameter in parameters}
+
+
+@contextmanager
+def _on_copies(parameters: list[nn.Parameter]) -> Iterator[None]:
+    originals = [parameter.data for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.data = parameter.data.clone()
+        yield
+    finally:
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.data = original
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The module that a PEFT wrapper runs in place of the original."""
+    if isinstance(module, ModulesToSaveWrapper):
+        active = [name for name in module.active_adapters if name in module.modules_to_save]
+        return module.modules_to_save[active[0]] if active and not module.disable_adapters else module.original_module
+    return module.token_adapter if isinstance(module, TrainableTokensWrapper) else module
+
+
+def _walk(module: nn.Module, prefix: str, adapted: nn.Module | None = None) -> Iterator[Weight]:
+    module = _unwrapped(module)
+    if isinstance(module, BaseTunerLayer):
+        adapted, module = module, module.get_base_layer()
+    for name, parameter in module.named_parameters(recurse=False):
+        yield Weight(prefix + name, parameter, adapted)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield Weight(prefix + name, buffer)
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.", adapted)
