@@ -17,6 +17,8 @@ class Rows(Protocol):
 
     def __getitem__(self, index: int, /) -> Example: ...
 
+    def column(self, name: str) -> list[Any]: ...
+
 
 @dataclass(frozen=True, eq=False)
 class ValidationSet:

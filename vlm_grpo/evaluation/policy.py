@@ -1,0 +1,53 @@
+"""A model that is ready to be measured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vlm_grpo.evaluation.validation import Validation, validate
+from vlm_grpo.ranks import Ranks
+from vlm_grpo.records import Group, Sampling
+from vlm_grpo.rollout.hf import TransformersEngine
+
+if TYPE_CHECKING:
+    from vlm_grpo.evaluation.grader import Grader
+    from vlm_grpo.evaluation.sets import ValidationSet
+    from vlm_grpo.families import Family
+    from vlm_grpo.rollout.engine import Engine
+
+
+class Policy:
+    """A model, its family and the engine that draws its completions, which is Transformers unless one is given."""
+
+    def __init__(
+        self,
+        model: Any,
+        family: Family,
+        max_completion_length: int,
+        batch_prompts: int = 16,
+        engine: Engine | None = None,
+    ) -> None:
+        self.model, self.family, self.batch_prompts = model, family, batch_prompts
+        self.engine = engine or TransformersEngine(model, family)
+        self.ranks = Ranks()
+        stop_ids = family.stop_ids(model.generation_config)
+        self.sampling = Sampling(1, max_completion_length, stop_ids, family.banned_ids)
+
+    def answer(
+        self, vset: ValidationSet, grader: Grader, seed: int, on_groups: Callable[[list[Group]], None] | None = None
+    ) -> Validation:
+        family = self.family
+        self.engine.sync(0)
+        return validate(
+            vset,
+            family=family,
+            engine=self.engine,
+            score=lambda each: grader.score(each, family.decode(each), family.box_convention, self.sampling.max_tokens),
+            sampling=self.sampling,
+            ranks=self.ranks,
+            seed=seed,
+            batch_prompts=self.batch_prompts,
+            keep_samples=0,
+            on_groups=on_groups,
+        )
