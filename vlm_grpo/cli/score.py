@@ -20,8 +20,8 @@ Rows = dict[int, dict[str, Any]]  # by line number
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="vlm-grpo score",
-        description='Grade JSON Lines rows that have `completion`, `solution` and any other columns. Prints {"id": ..., '
-        '"reward": number or null} for each row, in order, and a summary on standard error.',
+        description="Grade JSON Lines rows that have `completion`, `solution` and any other columns. Prints "
+        '{"id": ..., "reward": number or null} for each row, in order, and a summary on standard error.',
     )
     parser.add_argument("file", metavar="FILE", help="a JSON Lines file, or - for standard input")
     parser.add_argument(

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from math_verify import verify
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-out is off; the pool has one
@@ -15,10 +15,20 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its ow
 MAX_EXPONENT = 100_000
 DIGITS = 60
 
-# The parser's own mixed numbers make 2(3) into 5, so they are written out before it sees them.
-_CONFIG = ConversionConfig(interpret_as_mixed_fractions=False, lowercase_symbols=False)
 _MIXED = re.compile(r"(?<![\d.^_])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}")
 _REPEATING = re.compile(r"(\d+)\.(\d*)\\(?:overline|bar|dot) ?\{?(\d+)\}?")
+
+
+class _Parser(_Latex2Sympy):
+    """The stock parser takes 2(4) for a mixed number, 6, and ignores its setting to the contrary."""
+
+    def convert_postfix_list(self, arr: list[Any], i: int = 0) -> Any:
+        factors = [self.convert_postfix(item) for item in arr[i:]]
+        if len(factors) == 1 and not isinstance(factors[0], list):
+            return factors[0]
+        if all(isinstance(factor, sympy.Expr) and not factor.is_Matrix for factor in factors):
+            return sympy.Mul(*factors, evaluate=False)
+        return super().convert_postfix_list(arr, i)
 
 
 @lru_cache(maxsize=8192)
@@ -27,7 +37,7 @@ def parse(latex: str) -> Any:
     if not latex or re.search(r"\d \d|\.\d+\.|\.\.|[?#@]|[^\x00-\x7f°]", latex):
         return None
     try:
-        formula = latex2sympy(_exact(latex), normalization_config=None, conversion_config=_CONFIG)
+        formula = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(_exact(latex))
         if _too_large(formula):
             return None
         formula = formula.xreplace({symbol: sympy.I for symbol in formula.free_symbols if str(symbol) == "i"})
@@ -97,14 +107,14 @@ def _exact(latex: str) -> str:
     latex = _REPEATING.sub(_repeating, latex.replace("°", ""))
     latex = _MIXED.sub(lambda m: rf"({m[1]}+\frac{{{m[2]}}}{{{m[3]}}})" if int(m[2]) < int(m[3]) else m[0], latex)
     latex = re.sub(r"(?<![\d.^_/])(\d+) ?/ ?(\d+)(?= ?(?:\\pi|\\sqrt|[a-z(]))", r"\\frac{\1}{\2}", latex)
-    latex = re.sub(r"(\d+)\.(\d+)", lambda m: rf"{{\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}}}}", latex)
+    latex = re.sub(r"(\d+)\.(\d+)", lambda m: rf"\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}}", latex)
     return re.sub(r"(?<=\d),(?=\d)", ", ", latex)
 
 
 def _repeating(match: re.Match[str]) -> str:
     whole, fixed, cycle = match.groups()
     top = int(whole + fixed + cycle) - int(whole + fixed)
-    return rf"{{\frac{{{top}}}{{{10 ** len(fixed) * (10 ** len(cycle) - 1)}}}}}"
+    return rf"\frac{{{top}}}{{{10 ** len(fixed) * (10 ** len(cycle) - 1)}}}"
 
 
 def _too_large(formula: Any) -> bool:
@@ -124,9 +134,5 @@ def same_region(answer: list[str], gold: list[str]) -> bool:
         sets = [parse(part) for part in parts]
         if not all(isinstance(part, sympy.Set | sympy.And | sympy.Rel) and len(part.free_symbols) < 2 for part in sets):
             return False
-        regions.append(sympy.Union(*(part if isinstance(part, sympy.Set) else _as_set(part) for part in sets)))
+        regions.append(sympy.Union(*(part if isinstance(part, sympy.Set) else part.as_set() for part in sets)))
     return bool(verify(regions[1], regions[0], timeout_seconds=None))
-
-
-def _as_set(relation: Any) -> Any:
-    return sympy.And(*sympy.And.make_args(relation)).as_set()

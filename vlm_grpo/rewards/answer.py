@@ -78,7 +78,7 @@ def undecorate(text: str) -> str:
     """Drop Markdown emphasis, a closing full stop and delimiters around the whole."""
     for _ in range(4):  # the decorations nest in any order
         text = text.strip()
-        if text.endswith((".", "。", "．")) and not text.endswith("right."):
+        if text.endswith((".", "。", "．")) and not re.search(r"(?:right|\d\.\.)\.$", text):
             text = text[:-1].rstrip()
         for opener, closer in _DELIMITERS:
             inner = text[len(opener) : -len(closer)]

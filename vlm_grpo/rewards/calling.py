@@ -7,10 +7,12 @@ import os
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from vlm_grpo.errors import RewardError, VLMGRPOError
+
+_SETTINGS = ("box_convention", "max_completion_length")
 
 
 def call_rewards(
@@ -30,6 +32,8 @@ def call_rewards(
 
 
 def _start(func: Callable[..., Any], keywords: dict[str, Any]) -> Callable[[], Any]:
+    if isinstance(func, partial):  # what the user bound wins over the run's settings
+        keywords = keywords | {name: func.keywords[name] for name in _SETTINGS if name in func.keywords}
     returned = func(**keywords)
     if inspect.isawaitable(returned):
         return asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop(os.getpid())).result

@@ -6,41 +6,40 @@ from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
 
 from vlm_grpo.rewards.answer import unstyle
-from vlm_grpo.rewards.text import read_text
+from vlm_grpo.rewards.options import Options
 
 MAX_LENGTH = 600  # characters, where the answer is not an option's own text
 
 _PREFIX = r"(?:(?i:option|choice|letter)[ :]*|选项?)?"
-_ALONE = re.compile(rf"[\W_]*{_PREFIX}[\W_]*([A-Za-z])[\W_]*")
-_LABELLED = re.compile(rf"{_PREFIX}(?:[(\[]([A-Za-z])[)\]][.:]?|([A-Za-z])(?:[):、]|\.(?![a-z]\.)| -+ )) ?(.+)")
-_LEAD_IN = re.compile(
-    r"^(?:[\w ,']{0,60}?\b(?:answer|option|choice|it|this|that)(?: is|'s| would be|:):?|答案[是为:]+) ?", re.I
-)
+_ALONE = re.compile(rf"[\W_]{{0,9}}{_PREFIX}[\W_]{{0,9}}([A-Za-z])[\W_]*")
+_LABELLED = re.compile(rf"{_PREFIX}(?:[(\[]([A-Za-z])[)\]][.:]?|([A-Za-z])(?:[):、]|\.(?![a-z]\.)| [-–—]+ )) ?(.+)")
+_LEAD_IN = re.compile(r"^(?:[\w ,']{0,60}?(?: is| are|'s| would be|(?i:answer|option|choice):):? |答案[是为:]+|[Ii]t )")
 _LETTER = re.compile(r"(?<![A-Za-z0-9°'])(?<![A-Za-z]\.)([A-Za-z])(?![A-Za-z0-9']|\.[a-z]\.|-[a-z]{2})")
 _AFTER_LETTER_A = r" (?:is|was|and|or|because|since|as|seems|looks|appears|fits|matches|would|should|must|has|shows)\b"
-_REASON = re.compile(r"\b(?:because|since)\b|因为")
+_REASON = re.compile(r"\b(?:because|since|as it)\b|, (?:as|whereas|while) |因为")
 _REJECTED = re.compile(r"[,(]? ?(?:and |but )?\b(?:not|rather than|instead of) (?:option )?\(?[A-Z]\b\)?")
 _DENIAL = re.compile(
-    r"\b(?:not|never|neither|nor|none|except|cannot|wrong|incorrect|false|other than)\b|n't|(?:thing|all) but|不|错",
+    r"\b(?:not|never|neither|nor|none|except|cannot|wrong|incorrect|false|other than|unlikely|impossible|n/a"
+    r"|rul\w+ out|eliminat\w+|exclud\w+|reject\w*)\b|n't|(?:thing|all) but|不|错|排除",
     re.I,
 )
-_HEDGE = re.compile(r"(?:\b(?:or|maybe|perhaps|possibly|also)\b|或)\W*(?:option )?\(?[A-Za-z]\b(?! [a-z]{2})", re.I)
+_HEDGE = re.compile(
+    r"(?:\b(?i:or|maybe|perhaps|possibly|also)\b|或)\W*(?i:option )?\(?(?:[B-H]\b|[A-Za-z]\b(?! [a-z]))"
+)
+_CLAIM = re.compile(r"(?i:answer is|answer:|actually|wait|choose|pick|could be|might be)\W+(?i:option )?\(?([A-H])\b")
 
 
 def read_choice(text: str, bare: bool = False, choices: Sequence[str] = ()) -> str | None:
     """The letter of the one option that the text picks."""
-    text = " ".join(unicodedata.normalize("NFKC", unstyle(text)).replace("$", "").split())
-    letters = LETTERS[: len(choices) or None]
-    options = _options(choices)
-    for attempt in (text,) if bare else (text, _LEAD_IN.sub("", text)):
-        if (alone := _ALONE.fullmatch(attempt)) and alone[1].upper() in letters:
-            return alone[1].upper()
-        if named := [letter for letter, option in options.items() if option == _key(attempt)]:
-            return named[0]
-        if (label := _LABELLED.fullmatch(attempt)) and (letter := (label[1] or label[2]).upper()) in letters:
-            return letter if _supports(letter, label[3], options, bare) else None
-        if options.get(attempt[:1].upper()) == _key(attempt[1:]) and attempt[1:2] in (" ", ","):
-            return attempt[0].upper()
+    options = Options([_plain(choice) for choice in choices])
+    text = _plain(text)
+    lead_in = None if bare else _LEAD_IN.match(text)
+    is_neutral = lead_in and not (
+        _DENIAL.search(lead_in[0]) or _letters(lead_in[0], options) or options.mentioned_in(lead_in[0])
+    )
+    for attempt in (text, text[lead_in.end() :]) if lead_in and is_neutral else (text,):
+        if picked := _picked(attempt, options, bare):
+            return picked[0] if len(picked) == 1 else None
     return None if bare or len(text) > MAX_LENGTH else _from_sentence(text, options)
 
 
@@ -48,56 +47,54 @@ def read_choice_gold(text: str, choices: Sequence[str] = ()) -> str | None:
     return read_choice(text, choices=choices)
 
 
-def _key(text: str) -> str:
-    key = read_text(re.sub(r"\$|\\[()]", "", text)) or ""
-    return re.sub(r"(?<=\d) (?=\D)", "", key)
+def _plain(text: str) -> str:
+    text = re.sub("[^²³¼-¾]+", lambda run: unicodedata.normalize("NFKC", run[0]), unstyle(text))
+    return " ".join(re.sub(r"\\[ ,;]", " ", text).replace("$", "").split())
 
 
-def _options(choices: Sequence[str]) -> dict[str, str]:
-    labelled = [_LABELLED.fullmatch(choice) for choice in choices]
-    if all(
-        label and (label[1] or label[2]).upper() == letter for label, letter in zip(labelled, LETTERS, strict=False)
-    ):
-        choices = [label[3] for label in labelled if label]  # "A. red", "B. green"
-    return {letter: key for letter, choice in zip(LETTERS, choices, strict=False) if (key := _key(choice))}
+def _picked(text: str, options: Options, bare: bool) -> list[str]:
+    """Read a letter, an option's text, or the one and then the other. More than one entry means a contradiction."""
+    letters = options.texts or LETTERS
+    if (alone := _ALONE.fullmatch(text)) and alone[1].upper() in letters:
+        return [alone[1].upper()]
+    if spelled := options.spelled_by(text):
+        return spelled
+    if (label := _LABELLED.fullmatch(text)) and (letter := (label[1] or label[2]).upper()) in letters:
+        return [letter] if _supports(letter, label[3], options, bare) else [letter, "another"]
+    if (label := re.fullmatch(r"([A-Z]),? \(?(.+?)\)?", text)) and (spelled := options.spelled_by(label[2])):
+        return [label[1]] if label[1] in spelled else [label[1], *spelled]
+    return []
 
 
-def _supports(letter: str, rest: str, options: dict[str, str], bare: bool) -> bool:
+def _supports(letter: str, rest: str, options: Options, bare: bool) -> bool:
     """Does what follows a label such as `B.` leave that option as the only one picked?"""
-    if options.get(letter) == _key(rest):
-        return True
-    more_labels = {found.upper() for found in re.findall(r"(?:^|[ (\[])([A-Z]|[a-z](?=\)))(?:[)\]:]|\.(?= ))", rest)}
-    only_letters = re.fullmatch(r"(?:\W*\b(?:and |or )?[A-Za-z]\b)+\W*", rest) and _key(rest) != letter.lower()
-    if more_labels - {letter} or only_letters or _HEDGE.search(rest) or re.match(r"is (?:not|wrong|incorrect)", rest):
+    if spelled := options.spelled_by(rest):
+        return letter in spelled
+    labels = re.findall(r"(?:^|[ (\[])([A-Z]|[a-z](?=\)))(?:[)\]:]|\.(?= ))", rest) + _CLAIM.findall(rest)
+    if re.fullmatch(r"(?:\W*\b(?:and |or )?[A-Za-z]\b)+\W*", rest):
+        labels += re.findall(r"\b[A-Za-z]\b", rest)
+    if set(map(str.upper, labels)) - {letter} or _HEDGE.search(rest) or re.match(r"is (?:not|wrong|incorrect)", rest):
         return False
-    if bare and (options or len(rest.split()) > 6):
+    if bare and (options.texts or len(rest.split()) > 6):
         return False
-    return _mentioned(_REASON.split(rest)[0], options) <= {letter}
+    return options.mentioned_in(_REASON.split(rest)[0]) <= {letter}
 
 
-def _mentioned(text: str, options: dict[str, str]) -> set[str]:
-    """The options whose full text occurs. A longer option hides those that it contains."""
-    text, found = _key(text), set()
-    for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
-        if not re.fullmatch("[a-z]", option):
-            text, count = re.subn(rf"(?<![a-z0-9.-]){re.escape(option)}(?![a-z0-9]|\.\d)", "|", text)
-            found |= {letter} if count else set()
-    return found
-
-
-def _from_sentence(text: str, options: dict[str, str]) -> str | None:
-    if _HEDGE.search(text):
-        return None
+def _from_sentence(text: str, options: Options) -> str | None:
     claim = _REJECTED.sub("", _REASON.split(text)[0] or text)
-    if label := re.search(r"\(([A-Z])\) (.+)|\b([A-Z])[.):] (.+)", claim):
-        own_text = label[2] or label[4]
-        if options.get(label[1] or label[3]) == _key(own_text):
-            claim = claim.removesuffix(own_text)  # an option's own words may hold letters and denials
-    letters = LETTERS[: max(map(LETTERS.index, options)) + 1] if options else LETTERS[:10]
-    picked = {found[1].upper() for found in _LETTER.finditer(claim) if _names_option(found)} & set(letters)
-    if len(picked) != 1 or _DENIAL.search(claim):
+    if (label := re.search(r"\b([A-Z])[.):,] (.+)", claim)) and (spelled := options.spelled_by(label[2])):
+        if label[1] not in spelled:
+            return None
+        claim = claim.removesuffix(label[2])  # an option's own words may hold letters and denials
+    picked = _letters(claim, options) | set(_CLAIM.findall(text))
+    if len(picked) != 1 or not picked <= set(options.texts or LETTERS) or _DENIAL.search(claim) or _HEDGE.search(text):
         return None
-    return picked.pop() if _mentioned(claim, options) <= picked else None
+    return picked.pop() if options.mentioned_in(claim) <= picked else None
+
+
+def _letters(text: str, options: Options) -> set[str]:
+    named = {found[1].upper() for found in _LETTER.finditer(text) if _names_option(found)}
+    return named & set(LETTERS[: max(10, len(options.texts))])
 
 
 def _names_option(found: re.Match[str]) -> bool:
@@ -107,6 +104,8 @@ def _names_option(found: re.Match[str]) -> bool:
     starts_phrase = bool(re.match(r" [\w\"]", after)) and not re.match(_AFTER_LETTER_A, after)
     if letter == "I":
         return not re.match(" [a-z]", after)
+    if letter == "A" and re.match(r" [B-H]\b", after):
+        return True
     if letter == "a" or (letter == "A" and re.search(r"(?:^|[.:!?] |[\"(])$", before)):
         return not starts_phrase
     return not re.search(r"(?i:vitamin|\d) $", before)

@@ -15,7 +15,7 @@ def read_count(text: str, bare: bool = False) -> int | None:
 
 
 def read_count_gold(text: str, bare: bool = False) -> int | None:
-    value = read_value(text, bare)
+    value = read_value(text.lower().rstrip("!"), bare)
     if value is None or value.shape not in ("", "list", "or"):
         return None
     items = value.items or (value,)
@@ -24,7 +24,7 @@ def read_count_gold(text: str, bare: bool = False) -> int | None:
     # "3 (three)" is one number twice, while "3 cubes and 3 balls" leaves the total unsaid.
     if value.items and re.search(r"\band\b", text):
         return None
-    written = [re.sub(r"^\((\d+)\)$|^(\d+) ?\(\2\)$", r"\1\2", item.latex) for item in items]
+    written = [re.sub(r"^[(\[](\d+)[)\]]$|^(\d+) ?\(\2\)$", r"\1\2", item.latex) for item in items]
     if not all(re.fullmatch(r"[0-9]+(?:\.0+)?", number) for number in written):
         return None
     numbers = {int(Fraction(number)) for number in written}

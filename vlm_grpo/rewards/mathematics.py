@@ -91,8 +91,11 @@ def _equal(answer: Value, gold: Value) -> bool:
     return _same_quantity(answer, gold) or _exact_form_matches(answer, gold)
 
 
-def _names_differ(left: str, right: str) -> bool:
-    return left != right and all(re.fullmatch("[a-z]", name) for name in (left, right))
+def _names_differ(answer: str, gold: str) -> bool:
+    """Neither `y = 5` nor `2x = 5` says that `x = 5`."""
+    if answer == gold or not re.fullmatch("[a-z]", gold):
+        return False
+    return bool(re.fullmatch("[a-z]", answer) or re.search(rf"(?<![A-Za-z]){gold}(?![A-Za-z_]|\(|\d)", answer))
 
 
 def _same_equation(answer: Value, gold: Value) -> bool:

@@ -13,10 +13,8 @@ _DIGIT = "one|two|three|four|five|six|seven|eight|nine"
 _TO_99 = rf"(?:(?:{'|'.join(_TENS)})(?:[- ](?:{_DIGIT})\b)?|{'|'.join(_VALUES)})\b"
 _TO_999 = rf"(?:(?:(?:a|{_TO_99})[- ])?hundred\b(?:(?: and |[- ]){_TO_99})?|{_TO_99})"
 _BIG = r"(?:thousand|million|billion)\b"
-_NUMBER = re.compile(
-    rf"\b(?:(?:a|{_TO_99}) dozen\b|(?:a|{_TO_999}) {_BIG}(?:,? {_TO_999} {_BIG})*(?:(?: and |,? ){_TO_999})?|{_TO_999})",
-    re.I,
-)
+_LARGE = rf"(?:a|{_TO_999}) {_BIG}(?:,? {_TO_999} {_BIG})*(?:(?: and |,? ){_TO_999})?"
+_NUMBER = re.compile(rf"\b(?:(?:a|{_TO_99}) dozen\b|{_LARGE}|{_TO_999})", re.I)
 _PRONOUN = re.compile(
     r"\b(the|this|that|each|which|no|any|every|(?:the|a) \w+(?<!is)(?<!just)) one\b(?![- ]hundred)", re.I
 )

@@ -23,16 +23,16 @@ def score_rollouts(
     weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
     if not funcs or len(weights) != len(funcs):
         raise ConfigError(f"There are {len(weights)} reward weights for {len(funcs)} rewards. Give one for each.")
-    settings = {"box_convention": box_convention, "max_completion_length": max_completion_length}
     rows, origins = [], []
     for rollout, group_texts in zip(rollouts, texts, strict=True):
-        rows += [settings | _row(rollout, at, text) for at, text in enumerate(group_texts)]
+        rows += [_row(rollout, at, text) for at, text in enumerate(group_texts)]
         origins += [rollout.prompt.example.origin] * len(group_texts)
     if not rows:
         return []
     columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
     columns = {name: values for name, values in columns.items() if name not in shared_kwargs}
-    rewards = call_rewards(funcs, columns, shared_kwargs, origins)
+    settings = {"box_convention": box_convention, "max_completion_length": max_completion_length}
+    rewards = call_rewards(funcs, columns, settings | shared_kwargs, origins)
 
     groups, start = [], 0
     accuracy = list(funcs)[accuracy_index(funcs)]

@@ -9,24 +9,27 @@ MAX_WORDS = 40
 
 # Words that deny a value, bound it or change it: with one of them, the number in a sentence is not what it states.
 DOUBT = re.compile(
-    r"\b(?:not|no(?! ?[.,])|never|neither|nor|cannot|unless|except|wrong|incorrect|false|unknown|between \d|from \d+ to"
-    r"|(?:than|least|most|over|under|above|below|up to|exceeds?|beyond|within|almost|nearly) (?=[-\d\\≈])"
-    r"|twice|double|triple|half|halves|thirds|quarters|fourths|fifths|squared|cubed|factorial|root of|plus|minus"
-    r"|dozens?|hundreds?|thousands?|millions?|billions?|trillions?|negative|reciprocal|multiples? of"
-    r"|or (?:more|less|fewer|so|greater|higher|lower|above|below|some\w*|another|other)|below zero|below 0)\b"
-    r"|\b(?:than|least|most|over|under|above|below|up to) -|n't\b|不|没|无法|大于|小于|至少|至多|超过|以上|以下|一半|的平方|分之",
+    r"\b(?:not|no(?! ?[.,])|never|neither|nor|cannot|unless|except|wrong|incorrect|false|unknown|unlikely|impossible"
+    r"|between \d+|from \d+ to|half|halves|thirds|quarters|fourths|fifths|squared|cubed|factorial|plus|minus"
+    r"|dozens?|hundreds?|thousands?|millions?|billions?|trillions?|below 0|at most|at least"
+    r"|or (?:more|less|fewer|so|greater|higher|lower|above|below|some\w*|another|other))\b"
+    r"|\b(?:than|least|most|over|under|above|below|up to|exceeds?|beyond|within|almost|nearly|twice|double|triple"
+    r"|(?:root|reciprocal|multiples?|supplement|complement|opposite|inverse|negative|square|cube) of) [-\d\\≈]"
+    r"|n't\b|不|没|无法|大于|小于|至少|至多|超过|以上|以下|一半|的平方|分之",
     re.I,
 )
 ALTERNATIVES = re.compile(r"\b(?:or|either|maybe|perhaps|possibly)\b|或", re.I)
 
 _SHORT_WORDS = "is|of|or|to|be|so|it|in|at|as|an|on|we|if|by|no|my|up"
 _WORD = re.compile(
-    rf"(?<![A-Za-z\\_^{{])(?:[A-Za-z][a-z]{{2,}}(?:-[a-z]{{3,}})*|(?i:{_SHORT_WORDS})(?= [^=])|[Aa](?= [a-z]{{3}})|I(?= [a-z])"
-    r"|ANSWER|OR|AND)(?:'[a-z]+)?(?![A-Za-z}])|[\u3400-\u9fff]+"
+    r"(?<![A-Za-z\\_^{])(?:(?:[A-Za-z]-)?[A-Za-z][a-z]{2,}(?:-[a-z]{3,})*|[Aa](?= [a-z]{3})|I(?= [a-z]|'[a-z])|ANSWER|OR|AND"
+    rf"|(?i:{_SHORT_WORDS})(?=,? [^=]|'[a-z]))(?:'[a-z]+)?(?![A-Za-z}}])|[\u3400-\u9fff]+|\b[23]-?[Dd]\b(?= [a-z]{3})"
 )
+_RELATIVE_CLAUSE = re.compile(r"(\d(?: [a-z]+){1,4}) (?:that|which|who) [a-z ]+$")  # 4 cubes that are not red
 _LABEL = re.compile(r"\b(angle|figure|question|triangle|step|line) \d\b(?= ?(?:is|=|:|measures|equals))", re.I)
-_NUMBERED_NAME = re.compile(r"\\angle ?\d+|[A-Za-z]_?\{?\d\}?(?!\d)|\b[23][-]?D\b")
+_NUMBERED_NAME = re.compile(r"\\angle ?\d+|[A-Za-z]_?\{?\d\}?(?!\d)")
 _VALUE = re.compile(r"\d|\\(?:pi|infty|emptyset|sqrt|frac)")
+_CONCLUSION = re.compile(r"so|thus|hence|therefore|所以.*|因此.*", re.I)
 _COPULA = re.compile(r"(?:is|are|equals|be|was|measures|answer|.*(?:是|为|等于))", re.I)
 
 
@@ -50,7 +53,7 @@ def words_and_formulas(text: str) -> list[tuple[bool, str]]:
 
 def stated_values(text: str, bare: bool) -> list[str] | None:
     """Every formula that the text offers as its answer; None if it offers none, or casts doubt on them."""
-    pieces = words_and_formulas(_LABEL.sub(r"\1 ", text))
+    pieces = words_and_formulas(_LABEL.sub(r"\1 ", _RELATIVE_CLAUSE.sub(r"\1", text)))
     words = [piece for is_word, piece in pieces if is_word]
     if not words:
         return [text]
@@ -66,6 +69,9 @@ def stated_values(text: str, bare: bool) -> list[str] | None:
     claims = [at for at in values if (at and _COPULA.fullmatch(pieces[at - 1][1])) or "=" in pieces[at][1]]
     if len(claims) == 1 and not ALTERNATIVES.search(text) and not {"and", "but"} & set(words):
         values = [at for at in values if at >= claims[0]]  # earlier numbers belong to the subject
+    conclusions = [at for at, (_, piece) in enumerate(pieces) if _CONCLUSION.fullmatch(piece)]
+    if conclusions and claims and claims[-1] > conclusions[-1] and not ALTERNATIVES.search(text):
+        values = [at for at in values if at > conclusions[-1]]  # "3x = 36, so x = 12"
     if not values and not pieces[-1][0]:
         values = [len(pieces) - 1]  # "The answer is a+b"
     return [part for at in values for part in _clauses(pieces[at][1])] or None
@@ -75,6 +81,8 @@ def _is_product(word: re.Match[str]) -> bool:
     """`xyz` and the `abc` of `2abc` are variables."""
     letters = word[0]
     if not (letters.isascii() and letters.islower() and 3 <= len(letters) <= 4) or "'" in letters:
+        return False
+    if re.search(r"\d $", word.string[: word.start()]):
         return False
     return not re.search("[aeiouy]", letters) or letters in "abcde xyz axy bxy"
 

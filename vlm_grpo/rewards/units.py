@@ -119,6 +119,8 @@ def leading_unit(text: str) -> str:
 
 def split_unit(text: str) -> tuple[str, Unit | None]:
     """Part a value from the unit that ends it."""
+    if re.search(r"\\(?:sin|cos|tan|cot|sec|csc)[^a-z]*°$", text):
+        return text, None  # the degrees are the function's argument
     for start in _UNIT_START.finditer(text, max(1, len(text) - 32)):
         value, written = text[: start.start()], text[start.start() :]
         if (

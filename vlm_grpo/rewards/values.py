@@ -57,10 +57,13 @@ def _depth(text: str) -> int:
 
 
 def _value(text: str) -> Value:
+    text = re.split(r"\\(?:Rightarrow|implies)|[⇒⟹]|=>", text)[-1].strip()
     text = re.sub(r"^[a-z] ?\\in(?![a-z]) ?|^[A-Z]{1,3}: ", "", text)
     *earlier, last = split_outside_brackets(text, "=≈")
     if earlier and re.search(r"[<>]|\\[lgn]e\b", text):
         return Value(text)
+    if len(earlier) == 1 and re.fullmatch("[a-z]|[A-Z]{1,3}", last) and not re.search("[A-Za-z]", earlier[0]):
+        earlier, last = [last], earlier[0]  # 12 = x
     last, unit = split_unit(re.sub(r"^[A-Z]'?(?= ?\(.*,)", "", last).strip())  # the P of a point P(1, 2)
     exact = ""
     if earlier and text.rfind("≈") > text.rfind("="):

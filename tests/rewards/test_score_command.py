@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from vlm_grpo.cli import main
+
+ROWS = [
+    {"id": "a", "completion": "<answer>2√3</answer>", "solution": "2√{3}", "note": "line\u2028separator"},
+    {"id": 7, "completion": [{"role": "assistant", "content": "B"}], "solution": "A", "choices": ["x", "y"]},
+    {"completion": "1", "solution": ""},
+]
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+def test_it_prints_a_line_a_row_and_a_summary(tmp_path, capsys, encoding, line_end):
+    file = tmp_path / "rows.jsonl"
+    file.write_bytes(line_end.join(json.dumps(row, ensure_ascii=False) for row in ROWS).encode(encoding))
+    assert main(["score", str(file), "--reward", "accuracy"]) == 0
+    out, err = capsys.readouterr()
+    assert out == '{"id": "a", "reward": 1.0}\n{"id": 7, "reward": 0.0}\n{"id": 2, "reward": null}\n'
+    assert "3 rows, mean 0.5000, 1 not graded" in err and "unreadable golds: 1" in err and "math 1, choice 1" in err
+
+
+def test_a_users_function_gets_the_columns_and_its_failure_names_the_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text("def inverse(n, **kwargs): return [1 / value for value in n]")
+    file = tmp_path / "rows.jsonl"
+    command = ["score", str(file), "--reward", f"{tmp_path}/mine.py:inverse"]
+    file.write_text('{"completion": "", "n": 4}\n')
+    assert main(command) == 0 and json.loads(capsys.readouterr().out)["reward"] == 0.25
+    file.write_text('{"completion": "", "n": 4}\n\n{"completion": "", "n": 0}\n')
+    assert main(command) == 1 and "Line 3 of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "no rows"),
+        (b'{"completion": "1", "solution": 1}\n{"comp', "Line 2 of"),
+        (b"[1]", "not a JSON object"),
+        (b'{"output": "1"}', "no `completion`. It has: output"),
+        (b'{"completion": "1", "answer": 1}', "has `solution`"),
+        (b'{"completion": ["1", "2"], "solution": 1}', "each completion a row"),
+        (b'{"completion": "caf\xe9", "solution": 1}', "not UTF-8"),
+    ],
+)
+def test_a_bad_file_gets_a_message(tmp_path, capsys, content, message):
+    if content is not None:
+        (tmp_path / "rows.jsonl").write_bytes(content)
+    assert main(["score", str(tmp_path / "rows.jsonl"), "--reward", "math"]) == 1
+    out, err = capsys.readouterr()
+    assert message in err and not out

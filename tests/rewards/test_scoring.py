@@ -1,0 +1,119 @@
+import asyncio
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from vlm_grpo.errors import ConfigError, RewardError
+from vlm_grpo.records import Completion, Example, Prompt, Rollout
+from vlm_grpo.rewards import accuracy_index, format_reward, iou_reward, math_reward, resolve_reward, score_rollouts
+
+CHAT = [{"role": "user", "content": [{"type": "text", "text": "How many?"}]}]
+
+
+def rollout(index, gold, prompt=CHAT, rendered="", sizes=None, **columns):
+    original, resized = ([Image.new("RGB", size)] for size in sizes) if sizes else ([], [])
+    example = Example(index, f"Row {index}", prompt, original, solution=gold, columns={"solution": gold} | columns)
+    completions = [Completion([at], None, False) for at in range(2)]
+    return Rollout(Prompt(example, rendered, [], [], resized, {}, None), completions, 0, {"turn": [5, 6]})
+
+
+def score(funcs, rollouts, texts=None, weights=None, **shared):
+    texts = texts or [["1", "2"]] * len(rollouts)
+    return score_rollouts(funcs, weights, rollouts, texts, box_convention="resized", max_completion_length=8, **shared)
+
+
+def test_totals_are_weighted_and_an_unreadable_gold_leaves_out_only_that_reward():
+    texts = [["a</think><answer>1</answer>", "<answer>1</answer>"]] * 2
+    rollouts = [rollout(0, "1", rendered="<think>\n"), rollout(1, "", rendered="<think>\n")]
+    right, ungraded = score({"format": format_reward, "math": math_reward}, rollouts, texts, [0.5, 2])
+    assert (right.totals, right.accuracy) == ([2.5, 0], [1, 0])
+    assert (ungraded.totals, ungraded.accuracy) == ([0.5, 0], [None, None])
+    assert score({"math": math_reward}, rollouts)[1].totals == [None, None]
+    with pytest.raises(ConfigError, match="2 reward weights for 1"):
+        score({"math": math_reward}, rollouts, weights=[1, 2])
+
+
+def test_a_users_function_gets_every_column():
+    seen = {}
+
+    def mine(**kwargs):
+        seen.update(kwargs)
+        return np.array([1, 0, np.nan, 2])
+
+    groups = score({"mine": mine}, [rollout(0, "1", level=3), rollout(1, "2", prompt="Plain")], trainer_state="state")
+    assert [group.totals for group in groups] == [[1, 0], [None, 2]]
+    assert seen["completions"][1:3] == [[{"role": "assistant", "content": "2"}], "1"]
+    assert seen["prompts"] == [CHAT, CHAT, "Plain", "Plain"] and seen["completion_ids"] == [[0], [1]] * 2
+    assert (seen["level"], seen["turn"], seen["trainer_state"]) == ([3, 3, None, None], [5, 6] * 2, "state")
+
+
+def test_a_box_in_the_resized_image_is_right_unless_the_user_binds_another_convention():
+    rollouts = [rollout(0, "[100, 100, 200, 200]", sizes=[(400, 400), (200, 100)])]
+    funcs = {"iou": iou_reward, "bound": partial(iou_reward, box_convention="original")}
+    (group,) = score(funcs, rollouts, [["[50, 25, 100, 50]", "[100, 100, 200, 200]"]])
+    assert group.rewards == {"iou": [1, 0], "bound": [0, 1]}
+
+
+def test_async_functions_run_side_by_side_even_under_a_running_loop():
+    met = asyncio.Barrier(2)
+
+    async def judge(completions, **kwargs):
+        await asyncio.wait_for(met.wait(), 20)
+        return [1] * len(completions)
+
+    async def notebook():
+        return score({"a": judge, "b": judge}, [rollout(0, "1")])
+
+    assert asyncio.run(notebook())[0].totals == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("func", "message"),
+    [
+        (
+            lambda level, **_: [1 / n for n in level],
+            r"Row 7: the reward `mine` raised ZeroDivisionError.*scoring.py, line",
+        ),
+        (lambda level, **_: [1 if n else "1" for n in level], "Row 7: the reward `mine` returned '1'"),
+        (lambda level, **_: [n or float("inf") for n in level], "Row 7.*returned inf"),
+        (lambda **_: [1], "1 values for 4 completions"),
+        (lambda **_: 1.0, "a float for 4"),
+        (lambda completions: [], r"TypeError.*\*\*kwargs"),
+    ],
+)
+def test_a_faulty_function_is_reported_with_the_row(func, message):
+    with pytest.raises(RewardError, match=message):
+        score({"mine": func}, [rollout(3, "1", level=1), rollout(7, "1", level=0)])
+
+
+def test_rewards_resolve_from_a_name_a_file_or_a_module(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "reward_constants.py").write_text("VALUE = 4")
+    (tmp_path / "math.py").write_text(
+        "import math, reward_constants\ndef root(): return math.sqrt(reward_constants.VALUE)"
+    )
+    assert resolve_reward(f"{tmp_path}/math.py:root")() == 2
+    assert resolve_reward("math") is resolve_reward("vlm_grpo.rewards:math_reward") is math_reward
+    assert resolve_reward("someone/reward-model") is None
+    (tmp_path / "broken.py").write_text("1 / 0")
+    for spec, message in [
+        ("maths", "accuracy, math, count"),
+        (f"{tmp_path}/math.py", "no function"),
+        (f"{tmp_path}/math.py:rot", "It has: root"),
+        (f"{tmp_path}/absent.py:f", "no file"),
+        (f"{tmp_path}/broken.py:f", "ZeroDivisionError"),
+        ("absent_module:f", "No module named"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            resolve_reward(spec)
+
+
+def test_the_accuracy_reward_is_the_first_that_is_not_about_form():
+    def length_penalty(): ...
+
+    assert accuracy_index([format_reward, length_penalty, partial(resolve_reward("overlong")), math_reward]) == 3
+    assert accuracy_index({"tags": resolve_reward("tags"), "math": math_reward}) == 1
+    assert accuracy_index([format_reward]) == 0
