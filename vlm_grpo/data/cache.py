@@ -17,8 +17,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from vlm_grpo.data.extras import ExtraTypes, extra_table
-from vlm_grpo.data.reading import Reading, ReadRow, weigh
-from vlm_grpo.data.row_checks import embedded_bytes
+from vlm_grpo.data.reading import Reading, ReadRow
 from vlm_grpo.data.rows import FEATURES, ORIGIN
 from vlm_grpo.errors import DataError
 
@@ -101,7 +100,7 @@ def _batches(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
     batch, size = [], 0
     for read in rows:
         batch.append(read)
-        size += embedded_bytes(read.row) + len(read.row.problem) + weigh(read.row.extras)
+        size += read.size
         if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
             yield batch
             batch, size = [], 0

@@ -47,7 +47,7 @@ def as_text(value: Any) -> str | None:
             return as_text(
                 "".join(part.get("text") or "" for part in content) if isinstance(content, list) else content
             )
-    if isinstance(value, bool | list | tuple | dict):
+    if isinstance(value, bool | float | list | tuple | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
 

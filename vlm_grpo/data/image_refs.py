@@ -78,9 +78,18 @@ def _read_text(text: str, folders: tuple[str, ...]) -> ImageRef:
         text = unquote(urlparse(text).path)
     elif URL.match(text):
         return {"bytes": None, "path": text}
-    text = os.path.expanduser(text.replace("\\", "/")) if "\0" not in text else text
-    paths = [os.path.normpath(os.path.join(folder, text)) for folder in folders] or [text]
-    return {"bytes": None, "path": next(filter(find_file, paths), paths[0]) if len(paths) > 1 else paths[0]}
+    return {"bytes": None, "path": _resolve(text.replace("\\", "/"), folders)}
+
+
+def _resolve(path: str, folders: tuple[str, ...]) -> str:
+    """The first place where the file is; failing that, the first where it should be."""
+    if path.startswith("~/"):
+        return os.path.expanduser(path)
+    places = [os.path.join(folder, path) for folder in folders] or [path]
+    if len(folders) > 1 and path.startswith("/"):  # written to be appended to an image root
+        places.append(folders[0] + path)
+    place = next(filter(find_file, places), places[0]) if len(places) > 1 else places[0]
+    return place if ".." in place else os.path.normpath(place)  # `..` after a symbolic link is not the same folder
 
 
 def _decode_base64(text: str) -> bytes:

@@ -15,15 +15,16 @@ from vlm_grpo.data.text_files import CHUNK, bounded_lines, open_text
 from vlm_grpo.errors import DataError
 
 DECODER = json.JSONDecoder(parse_float=WrittenFloat.parse, strict=False)
-BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+NOT_ROWS = ("#", "//", "```")  # comments, and the fence around text pasted from a chat
+BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*(?:\n|\Z))*+")
 
 
 def read_json(path: Path) -> Iterator[RawRow]:
     """The content decides the form, since `.json` files often hold lines and `.jsonl` files an array."""
     with open_text(path) as file:
-        start = file.read(CHUNK).lstrip("\ufeff \t\n")
+        start = file.read(CHUNK)
         file.seek(0)
-        rows = _read_lines(file) if _holds_lines(start, path) else _read_values(file)
+        rows = _read_lines(file) if _holds_lines(start[_next_value(start, 0) :], path) else _read_values(file)
         first = list(islice(rows, 2))
         yield from _unwrap(first[0]) if len(first) == 1 else first
         yield from rows
@@ -38,7 +39,7 @@ def _holds_lines(start: str, path: Path) -> bool:
 
 def _read_lines(file: TextIO) -> Iterator[RawRow]:
     for number, line in enumerate(bounded_lines(file), 1):
-        if not (line := line.strip().removesuffix(",")) or line.startswith(("#", "//")):
+        if not (line := line.strip().removesuffix(",")) or line.startswith(NOT_ROWS):
             continue
         try:
             yield _as_row(DECODER.decode(line), number)
@@ -51,7 +52,11 @@ def _read_values(file: TextIO) -> Iterator[RawRow]:
     """The items of an array, or objects that follow one another, holding little more than one of them."""
     text, at, line, in_array = "", 0, 1, False
     while True:
-        start = BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
+        start = _next_value(text, at)
+        if start == len(text) and (more := file.read(CHUNK)):  # the chunk may end inside a comment
+            keep = max(at, text.rfind("\n", at) + 1, len(text) - CHUNK)
+            text, at, line = text[keep:] + more, 0, line + text.count("\n", at, keep)
+            continue
         line, at = line + text.count("\n", at, start), start
         if text[at : at + 1] == ("]" if in_array else "["):
             at, in_array = at + 1, not in_array
@@ -73,6 +78,11 @@ def _read_values(file: TextIO) -> Iterator[RawRow]:
             raise DataError(f"it is not JSON at line {line} ({reason}). Mend it there.") from error
         yield _as_row(value, line)
         line, at = line + text.count("\n", at, end), end
+
+
+def _next_value(text: str, at: int) -> int:
+    match = BETWEEN_ROWS.match(text, at)
+    return match.end() if match else at
 
 
 def _as_row(value: Any, line: int | None) -> RawRow:

@@ -23,15 +23,22 @@ class Layout:
 
     def read(self, values: dict[str, Any]) -> Row:
         if self.flags == ColumnFlags() and is_canonical(values):
-            row = Row.from_columns(values)
-            row.images = read_refs(row.images, self.folders)
-            return row
+            return self._read_canonical(Row.from_columns(values))
         roles = find_roles(tuple(values), self.flags)
         row = Row()
         used = self._read_images(row, values, roles)
         reply = self._read_question(row, values, roles, used)
         row.solution, row.worked_answer = read_answers(values, roles, reply, used)
         row.extras = _extras(values, used)
+        return row
+
+    def _read_canonical(self, row: Row) -> Row:
+        """A script may have set `prompt` on rows that it loaded, in any form that TRL takes."""
+        row.images = read_refs(row.images, self.folders)
+        if isinstance(row.prompt, list) or (row.prompt is not None and row.images):
+            turns = row.prompt if isinstance(row.prompt, list) else [{"role": "user", "content": row.prompt}]
+            messages, images = read_turns(turns, row.images)
+            row.prompt, row.images = place_images(messages, len(images)), read_refs(images, self.folders)
         return row
 
     def _read_images(self, row: Row, values: dict[str, Any], roles: Roles) -> set[str]:
@@ -70,6 +77,7 @@ class Layout:
             row.prompt = row.problem = str(value)
             return None
         reply = _read_conversation(row, turns or [{"role": "user", "content": value}], bool(own))
+        row.images = read_refs(row.images, self.folders)  # the turns may have carried some
         if not own and all(turn["role"] != "system" for turn in row.history):
             row.history = _earlier_turns(values, roles, used) + row.history
         return reply

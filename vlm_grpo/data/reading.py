@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from vlm_grpo.data.columns import NONE, ColumnFlags, LayoutError, columns_found, find_column, find_roles, listed
 from vlm_grpo.data.layouts import Layout
+from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
 from vlm_grpo.data.names import plain_name
-from vlm_grpo.data.row_checks import check_limits, content_faults
+from vlm_grpo.data.row_checks import check_limits, content_faults, embedded_bytes, row_texts
 from vlm_grpo.data.rows import RawRow, Row, is_canonical
 from vlm_grpo.data.sources import Shard
 from vlm_grpo.errors import DataError
@@ -25,6 +26,7 @@ class ReadRow:
     row: Row
     origin: str
     fault: str | None
+    size: int = 0  # bytes, roughly
 
 
 @dataclass(frozen=True)
@@ -91,18 +93,18 @@ def _first_rows(rows: Iterator[RawRow]) -> tuple[list[RawRow], tuple[str, ...]]:
     first, size = [], 0
     for raw in rows:
         first.append(raw)
-        size += weigh(raw.values)
+        size += _weigh(raw.values)
         if len(first) == FIRST_ROWS or size > FIRST_BYTES:
             break
     return first, tuple(dict.fromkeys(column for raw in first for column in raw.values))
 
 
-def weigh(value: object, depth: int = 4) -> int:
+def _weigh(value: object, depth: int = 4) -> int:
     """Roughly the bytes that a parsed value takes."""
     if isinstance(value, str | bytes):
         return len(value)
     if depth and isinstance(value, dict | list):
-        return sum(weigh(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+        return sum(_weigh(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
     return 8
 
 
@@ -145,4 +147,7 @@ def _read_row(raw: RawRow, layout: Layout, origin: str, needs_gold: bool) -> Rea
         raise LayoutError(f"{origin}: {error}") from error
     except DataError as error:
         return ReadRow(Row(), origin, str(error))
-    return ReadRow(row, origin, " Also, ".join(content_faults(row, needs_gold)) or None)
+    size = embedded_bytes(row) + sum(map(len, row_texts(row))) + _weigh(row.extras)
+    if size > MAX_ROW_BYTES:
+        return ReadRow(Row(), origin, f"it {ROW_TOO_LARGE}")
+    return ReadRow(row, origin, " Also, ".join(content_faults(row, needs_gold)) or None, size)

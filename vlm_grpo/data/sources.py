@@ -24,7 +24,7 @@ JSON, TABLE, PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab"),
 FORMATS = (*JSON, *TABLE, *PARQUET, ".arrow")
 NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
-HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)")
+HUB_NAME = re.compile(r"\w[\w.-]*(?:/[\w.-]+)?")
 HASHED_BYTES = 4 * 2**20
 
 
@@ -112,12 +112,7 @@ def _folder_shards(folder: Path, config: str | None, split: str | None) -> list[
     folder = folder / config if config else folder
     splits: dict[str, list[Path]] = {}
     for file in _data_files(folder):
-        words = re.split(r"[^a-z]+", str(file.relative_to(folder)).lower().replace("training", "train"))
-        asked = split and re.search(rf"(?<![^\W_]){re.escape(split)}(?![^\W_])", str(file.relative_to(folder)))
-        named = next((word for word in reversed(words) if word in ("train", *HELD_OUT)), "")
-        splits.setdefault(
-            split if split and asked and not (named and split in ("train", *HELD_OUT)) else named, []
-        ).append(file)
+        splits.setdefault(_split_of(str(file.relative_to(folder)), split), []).append(file)
     if not splits:
         raise DataError(
             f"{folder} holds no data file. An image folder needs a metadata.jsonl or metadata.csv with the columns "
@@ -130,15 +125,23 @@ def _folder_shards(folder: Path, config: str | None, split: str | None) -> list[
     return [_file_shard(file) for file in files]
 
 
+def _split_of(path: str, wanted: str | None) -> str:
+    """The split that a file's path names: the one asked for if it is an unusual one, else the last usual word."""
+    usual = ("train", *HELD_OUT)
+    if wanted and wanted not in usual and re.search(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_])", path):
+        return wanted
+    words = re.split(r"[^a-z]+", path.lower().replace("training", "train"))
+    return next((word for word in reversed(words) if word in usual), "")
+
+
 def _data_files(folder: Path) -> list[Path]:
     found = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         names = [name for name in files if name.lower().removesuffix(".gz").endswith(FORMATS)]
         found += [Path(parent, name) for name in names if not name.startswith(".") and name not in NOT_ROWS]
-    return sorted(
-        [file for file in found if file.name.lower().startswith("metadata.") and _format(file) != ".json"] or found
-    )
+    metadata = [file for file in found if file.name.lower().startswith("metadata.") and _format(file) != ".json"]
+    return sorted(metadata or found)
 
 
 def _choose_split(name: str, splits: Mapping[str, Split], split: str | None) -> Split:

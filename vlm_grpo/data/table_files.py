@@ -27,7 +27,10 @@ def read_table(path: Path, named: frozenset[str] = frozenset()) -> Iterator[RawR
         records = _records(islice(bounded_lines(file), above, None), separator, above)
         header = _read_header(next(records)[1])
         for line, cells in records:
-            if any(cells) and cells != header:  # joined files repeat their header
+            if any(cells) and cells not in (
+                header,
+                ["```"],
+            ):  # joined files repeat the header; pasted ones have a fence
                 yield _as_row(header, cells, line, separator)
 
 

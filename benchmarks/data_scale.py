@@ -1,0 +1,110 @@
+"""Time and memory to the first batch, as the rows grow and as the images' bytes grow.
+
+python benchmarks/data_scale.py
+
+Each figure comes from a new process, first with an empty cache and then with a full one. Time is CPU time from after
+the imports to 16 decoded rows, and memory is the process's peak resident size.
+"""
+
+import argparse
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+BATCH = 16
+GROUP = 100  # rows in a Parquet row group, as the hub writes image data
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, default=60_000, help="The smaller count; the larger is ten times it.")
+    parser.add_argument("--image_rows", type=int, default=10_000, help="Rows of the runs that vary the image size.")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        return first_batch(args.child)
+    print("| data | rows | file MB | first start, s | later start, s | peak MB |\n|---|---|---|---|---|---|")
+    ratios = []
+    for kind in ("jsonl", "parquet"):
+        small, large = (measure(kind, rows, side=8) for rows in (args.rows, 10 * args.rows))
+        ratios.append(f"{kind}: 10x the rows take {large.seconds / small.seconds:.1f}x the time")
+    small, large = (measure("parquet", args.image_rows, side) for side in (58, 183))
+    ratios.append(f"parquet: 10x the image bytes take {large.megabytes / small.megabytes:.2f}x the memory")
+    print("", *ratios, sep="\n")
+
+
+def measure(kind: str, rows: int, side: int) -> Cost:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"train.{kind}")
+        (write_lines if kind == "jsonl" else write_table)(path, rows, side)
+        command, env = [sys.executable, __file__, "--child", str(path)], os.environ | {"HF_DATASETS_CACHE": folder}
+        runs = [subprocess.run(command, env=env, capture_output=True, check=True) for _ in range(2)]
+        cold, warm = (Cost(*json.loads(run.stdout)) for run in runs)
+        size = path.stat().st_size / 1e6
+    print(
+        f"| {kind} | {rows:,} | {size:,.0f} | {cold.seconds:.1f} | {warm.seconds:.1f} | {cold.megabytes:.0f} |",
+        flush=True,
+    )
+    return cold
+
+
+def noise(side: int) -> bytes:
+    """Noise does not compress, so every image is new bytes to Parquet."""
+    buffer = io.BytesIO()
+    Image.frombytes("RGB", (side, side), random.randbytes(3 * side * side)).save(buffer, "BMP")
+    return buffer.getvalue()
+
+
+def text_columns(index: int) -> dict[str, object]:
+    return {"id": index, "problem": f"How many red cubes are left of sphere {index}?", "solution": str(index % 10)}
+
+
+def write_lines(path: Path, rows: int, side: int) -> None:
+    """The rows share 1,000 image files; each row's file is still looked for."""
+    for number in range(1000):
+        path.with_name(f"{number}.bmp").write_bytes(noise(side))
+    with path.open("w") as file:
+        file.writelines(json.dumps({"image": f"{row % 1000}.bmp", **text_columns(row)}) + "\n" for row in range(rows))
+
+
+def write_table(path: Path, rows: int, side: int) -> None:
+    def group(start: int) -> pa.Table:
+        indices = range(start, min(start + GROUP, rows))
+        return pa.Table.from_pylist([{"image": {"bytes": noise(side)}, **text_columns(row)} for row in indices])
+
+    with pq.ParquetWriter(path, group(0).schema) as writer:
+        for start in range(0, rows, GROUP):
+            writer.write_table(group(start))
+
+
+def first_batch(path: str) -> None:
+    from vlm_grpo.data import Examples, load_rows
+
+    start = time.process_time()
+    examples = Examples(load_rows(path))
+    batch = [examples[index] for index in random.sample(range(len(examples)), BATCH)]
+    assert all(example.images for example in batch)
+    # Not ru_maxrss, which a child inherits from its parent.
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(json.dumps([time.process_time() - start, int(peak.split()[1]) / 1024]))
+
+
+if __name__ == "__main__":
+    main()
