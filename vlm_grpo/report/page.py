@@ -97,7 +97,7 @@ def _shown(value: Any) -> str:
 
 def _mark_code(advice: str) -> Markup:
     """Flags and commands, set as code so that no line breaks inside one."""
-    return Markup(re.sub(r"`([^`]+)`|(--\w+)", r"<code>\1\2</code>", escape(advice)))
+    return Markup(re.sub(r"`([^`]+)`|(--\w+)", r"<code>\1\2</code>", str(escape(advice))))
 
 
 def _script_json(value: Any) -> Markup:
