@@ -18,3 +18,11 @@ def tiny_model(tmp_path_factory):
         return tiny.save(kind, tmp_path_factory.mktemp(kind))
 
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_row_cache(tmp_path_factory):
+    import datasets
+
+    folder = tmp_path_factory.mktemp("datasets")
+    os.environ["HF_DATASETS_CACHE"], datasets.config.HF_DATASETS_CACHE = str(folder), folder

@@ -49,6 +49,15 @@ class Ranks:
         """Every rank's list, joined in rank order."""
         return [item for part in self.gather(items) for item in part]
 
+    def send(self, item: Any, rank: int) -> None:
+        """To one rank, which calls `receive`."""
+        dist.send_object_list([item], rank, group=self.group)
+
+    def receive(self, rank: int) -> Any:
+        items = [None]
+        dist.recv_object_list(items, rank, group=self.group)
+        return items[0]
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises on any rank, raise on all. The block itself must not wait for other ranks."""

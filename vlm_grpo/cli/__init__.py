@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
+import time
 from importlib import import_module
 
 from vlm_grpo import __version__
 from vlm_grpo.errors import VLMGRPOError
 
+PATIENCE = 15  # seconds
 COMMANDS = {
     "train": "train a model with GRPO",
     "sft": "warm-start a model on worked answers",
@@ -37,5 +39,13 @@ def main(argv: list[str] | None = None) -> int:
     except VLMGRPOError as error:
         if os.environ.get("VLM_GRPO_TRACEBACK"):
             raise
-        print(f"vlm-grpo {command}: error: {error}", file=sys.stderr, flush=True)
+        _wait_for_first_rank()
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        print(f"vlm-grpo {command}: error: {message}", file=sys.stderr, flush=True)
         return 1
+
+
+def _wait_for_first_rank() -> None:
+    """Most errors are raised on every rank. The launcher ends the others when the first has printed it and gone."""
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(PATIENCE)

@@ -22,6 +22,7 @@ class Family:
 
     box_convention = "original"  # the coordinates in which the model writes boxes
     has_tower = False
+    takes_features = False  # whether the model can be given `image_features` in place of pixels
     packable_types: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3")  # each is tested against padded rows
 
     def __init__(
@@ -161,9 +162,9 @@ class Family:
         """The modules between the pixels and the language model."""
         return []
 
-    def image_features(self, model: nn.Module, prompt: Prompt) -> Tensor | None:
-        """The tower's output, [levels, image tokens, width]; None if the model cannot be handed it back."""
-        return None
+    def image_features(self, model: nn.Module, prompt: Prompt) -> Tensor:
+        """The tower's output, [levels, image tokens, width]."""
+        raise NotImplementedError
 
     def _tower_output(self, features: Tensor) -> Any:
         """`image_features` in the form that the model takes as `mm_encoder_outputs`."""

@@ -15,7 +15,7 @@ from vlm_grpo.records import Example, Prompt
 
 
 class SmolVLM(Family):
-    has_tower = True
+    has_tower = takes_features = True
     packable_types = ("idefics3", "smolvlm")
 
     def tower(self, model: Any) -> list[nn.Module]:

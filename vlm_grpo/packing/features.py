@@ -17,6 +17,4 @@ def lacking_features(prompts: Sequence[Prompt]) -> list[Prompt]:
 def cache_features(model: Any, family: Family, prompts: Sequence[Prompt]) -> None:
     """One call of the tower a prompt. The features wait on the host: a rollout can hold thousands of images."""
     for prompt in prompts:
-        features = family.image_features(model, prompt)
-        if features is not None:
-            prompt.cache["features"] = features.cpu()
+        prompt.cache["features"] = family.image_features(model, prompt).cpu()

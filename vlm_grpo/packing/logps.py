@@ -25,6 +25,10 @@ class TokenScores:
     allowed_logps: Tensor  # renormalised without the banned tokens, as an engine reports them; no gradient
     aux_loss: Tensor | None = None
 
+    def first(self, tokens: int) -> "TokenScores":
+        entropies = None if self.entropies is None else self.entropies[:tokens]
+        return TokenScores(self.logps[:tokens], entropies, self.allowed_logps[:tokens], self.aux_loss)
+
 
 @contextmanager
 def packed_scores(

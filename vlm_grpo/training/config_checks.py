@@ -1,0 +1,157 @@
+"""Flags that cannot work, refused before anything is loaded."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.sampling import CurriculumSettings
+
+if TYPE_CHECKING:
+    from vlm_grpo.training.config import VLMGRPOConfig
+
+# Inherited flags that must keep their defaults, by the reason.
+REFUSED = {
+    "the trainer starts its own engine, so there is no server": (
+        "vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port"
+    ),
+    "a grammar changes the distribution that the importance ratio assumes": "vllm_structured_outputs_regex",
+    "the Transformers engine has its own cache and batching; for more speed, use --use_vllm true": (
+        "cache_implementation use_transformers_continuous_batching transformers_continuous_batching_config"
+    ),
+    "rollouts have one turn and no tools": "max_tool_calling_iterations",
+    "it has not been tested with packed rows, whose shape changes at every step": (
+        "torch_compile use_liger_kernel liger_kernel_config ddp_static_graph"
+    ),
+    "models are sharded with DeepSpeed (launch/accelerate_zero3.yaml)": "parallelism_config",
+    "GRPO has no labels": "label_smoothing_factor label_names",
+    "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
+    "all machines must share output_dir, where a checkpoint is completed in one step": "save_on_each_node",
+    "rewards need the rows' other columns": "remove_unused_columns",
+    "validation generates and scores completions with the training precision, and gathers no predictions": (
+        "bf16_full_eval fp16_full_eval eval_accumulation_steps batch_eval_metrics eval_use_gather_object "
+        "include_for_metrics"
+    ),
+    "rows are drawn by --shuffle_dataset or --curriculum": "train_sampling_strategy",
+    "loader workers are threads that prepare the next rollout in order; only dataloader_num_workers applies": (
+        "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order"
+    ),
+}
+CHOICES = {
+    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
+    "scale_rewards": ("group", "batch", "none"),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "vllm_mode": ("dedicated", "colocate"),
+    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+}
+ABOVE_ZERO = (
+    "temperature top_p repetition_penalty max_completion_length max_prompt_length min_pixels max_pixels num_iterations "
+    "max_tokens_per_micro_batch per_device_eval_batch_size num_generations_eval max_skipped_updates rank_timeout"
+)
+NOT_NEGATIVE = "top_k beta kl_reward_coef dynamic_sampling_rounds eval_samples_to_log"
+GENERATION_KWARGS = ("suppress_tokens", "eos_token_id", "stop_token_ids")
+
+
+def check_config(args: VLMGRPOConfig) -> None:
+    _check_inherited(args)
+    _check_values(args)
+    check_batch(args)
+    for clashes, message in _clashes(args):
+        if clashes:
+            raise ConfigError(message)
+    args.prompt_style  # noqa: B018  (building it checks it)
+    CurriculumSettings.from_dict(args.curriculum_settings or {})  # type: ignore[arg-type]
+
+
+def check_batch(args: VLMGRPOConfig) -> None:
+    """Each rank's share of an update is whole groups, and a rollout is whole updates."""
+    size, steps, group = args.per_device_train_batch_size, args.gradient_accumulation_steps, args.num_generations
+    if size * steps % group:
+        sizes = [n for n in range(1, size + group + 1) if n * steps % group == 0]
+        counts = [n for n in range(1, steps + group + 1) if size * n % group == 0]
+        raise ConfigError(
+            f"A rank's share of an update is per_device_train_batch_size × gradient_accumulation_steps = {size} × "
+            f"{steps} = {size * steps} completions, which is not whole groups of num_generations={group}. Use "
+            f"--per_device_train_batch_size {min(sizes, key=lambda n: abs(n - size))} or "
+            f"--gradient_accumulation_steps {min(counts, key=lambda n: abs(n - steps))}."
+        )
+    update, rollout = size * steps * args.world_size, args.generation_batch_size
+    if rollout is not None and rollout % update:
+        updates = max(1, round(rollout / update))
+        raise ConfigError(
+            f"A rollout of {rollout} completions is not whole updates of {size} × {steps} × {args.world_size} rank(s) "
+            f"= {update}. Use --generation_batch_size {updates * update} or --steps_per_generation {updates * steps}."
+        )
+
+
+def _check_inherited(args: VLMGRPOConfig) -> None:
+    defaults = {field.name: field.default for field in fields(args)}
+    for reason, names in REFUSED.items():
+        for name in names.split():
+            if (value := getattr(args, name)) != defaults[name] and value != []:
+                raise ConfigError(f"{name}={value!r} is not supported: {reason}. Drop the flag.")
+    if unknown := sorted(set(args.generation_kwargs or ()) - set(GENERATION_KWARGS)):
+        raise ConfigError(
+            f"generation_kwargs takes only {', '.join(GENERATION_KWARGS)}, not {', '.join(unknown)}. Use the flags "
+            "temperature, top_p, top_k, min_p, repetition_penalty and max_completion_length."
+        )
+
+
+def _check_values(args: VLMGRPOConfig) -> None:
+    for name, choices in CHOICES.items():
+        if getattr(args, name) not in choices:
+            raise ConfigError(f"{name}={getattr(args, name)!r} is not supported. Use one of: {', '.join(choices)}.")
+    for name in ABOVE_ZERO.split():
+        if (value := getattr(args, name)) is not None and not value > 0:
+            raise ConfigError(f"{name}={value} cannot work: it must be above 0.")
+    for name in NOT_NEGATIVE.split():
+        if not (value := getattr(args, name)) >= 0:
+            raise ConfigError(f"{name}={value} cannot work: it must be 0 or more.")
+
+
+def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
+    corrected = args.use_vllm and args.vllm_importance_sampling_correction
+    by_token = args.vllm_importance_sampling_mode.startswith("token")
+    context = (args.max_prompt_length or 0) + (args.max_completion_length or 0)
+    return [
+        (args.fsdp, "fsdp is not supported. Shard the model with DeepSpeed: launch/accelerate_zero3.yaml."),
+        (args.max_completion_length is None, "max_completion_length must be set: it sizes the engine's cache."),
+        (args.top_p > 1, f"top_p={args.top_p} cannot work: it must be at most 1."),
+        (
+            corrected and (args.top_k > 0 or args.top_p < 1 or args.min_p),
+            "top_k, top_p and min_p bias the importance ratio between vLLM and the policy. Drop them (validation has "
+            "--eval_top_p), or pass --vllm_importance_sampling_correction false.",
+        ),
+        (
+            corrected and args.loss_type == "vespo" and not by_token,
+            "loss_type=vespo needs --vllm_importance_sampling_mode token_truncate or token_mask.",
+        ),
+        (
+            args.overlap_rollouts and not (corrected and by_token and args.vllm_mode == "dedicated"),
+            "overlap_rollouts trains on rollouts that are one update old, drawn on another device. It needs --use_vllm "
+            "true, --vllm_mode dedicated and token-level importance correction.",
+        ),
+        (
+            args.use_vllm and (args.vllm_max_model_length or context) < context,
+            f"vllm_max_model_length={args.vllm_max_model_length} is under max_prompt_length + max_completion_length = "
+            f"{context}. Drop it, or lower those.",
+        ),
+        (
+            not args.use_vllm and not args.ds3_gather_for_generation,
+            "The Transformers engine needs the whole model on each rank. Drop ds3_gather_for_generation=False, or "
+            "pass --use_vllm true.",
+        ),
+        (
+            args.top_entropy_quantile < 1 and args.max_tokens_per_micro_batch,
+            "top_entropy_quantile ranks the tokens of a micro-batch, so the gradient would depend on "
+            "max_tokens_per_micro_batch. Drop one of the two.",
+        ),
+        (
+            args.kl_reward_coef and args.multi_objective_aggregation != "sum_then_normalize",
+            "kl_reward_coef is taken from the summed reward, so it needs --multi_objective_aggregation "
+            "sum_then_normalize. Or put the KL in the loss, with --beta.",
+        ),
+        (args.curriculum_settings and not args.curriculum, "curriculum_settings needs --curriculum true."),
+    ]
