@@ -65,6 +65,13 @@ def test_the_shortcut_for_plain_numbers_agrees_with_sympy(top, bottom, form):
     assert isinstance(plain_number(latex), Fraction) and plain_number(latex) == algebra.number(latex)
 
 
+@quick
+@given(st.integers(-99, 999), st.sampled_from(["", " ", r"\cdot "]), st.integers(0, 200), st.booleans())
+def test_the_shortcut_for_products_agrees_with_the_parser(factor, times, root, is_pi):
+    latex = f"{factor}{times}" + (r"\pi" if is_pi else rf"\sqrt{{{root}}}")
+    assert algebra.parse_product(latex) == algebra.parse_in_full(latex).doit()
+
+
 def test_the_check_at_one_point_agrees_with_simplifying():
     written = ["(x+1)^2", "x^2+2x+1", "x^2+1", r"\sqrt{8}", r"2\sqrt{2}", r"\sin^2 x+\cos^2 x", "1", r"\frac{y}{y}"]
     formulas = [algebra.parse(latex) for latex in written]
@@ -73,7 +80,7 @@ def test_the_check_at_one_point_agrees_with_simplifying():
             assert algebra.differ_at_a_point(left, right) == (sympy.simplify((left - right).doit()) != 0)
 
 
-PIECES = r"1 0 2.5 x A b ( ) [ ] { } \{ , : = ≈ ^ / - √ π ° % $ \frac \pm or is cm two < . \text{ ² ½".split() + [" "]
+PIECES = [*"10xAb()[]{},:=≈^/-√π°%$<.²½ ", "2.5", "or", "is", "cm", "two", r"\{", r"\frac", r"\pm", r"\text{"]
 
 
 @settings(quick, max_examples=150)

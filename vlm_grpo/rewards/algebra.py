@@ -15,6 +15,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its ow
 MAX_EXPONENT = 100_000
 DIGITS = 60
 
+_PRODUCT = re.compile(r"(?:(-?[0-9]{1,9}) ?(?:\\cdot ?)?)?(?:\\sqrt\{([0-9]{1,9})\}|\\pi)")
 _MIXED = re.compile(r"(?<![\d.^_])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}")
 _REPEATING = re.compile(r"(\d+)\.(\d*)\\(?:overline|bar|dot) ?\{?(\d+)\}?")
 
@@ -36,6 +37,18 @@ def parse(latex: str) -> Any:
     """The formula as SymPy holds it; None if it is malformed or too large to work out."""
     if not latex or re.search(r"\d \d|\.\d+\.|\.\.|[?#@]|[^\x00-\x7f°]", latex):
         return None
+    product = parse_product(latex)
+    return parse_in_full(latex) if product is None else product
+
+
+def parse_product(latex: str) -> Any:
+    """Most symbolic answers are a multiple of a root or of pi, which needs no parser."""
+    if not (match := _PRODUCT.fullmatch(latex)):
+        return None
+    return int(match[1] or 1) * (sympy.sqrt(int(match[2])) if match[2] else sympy.pi)
+
+
+def parse_in_full(latex: str) -> Any:
     try:
         formula = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(_exact(latex))
         if _too_large(formula):

@@ -77,7 +77,7 @@ def gold_text(solution: Any) -> str:
 def undecorate(text: str) -> str:
     """Drop Markdown emphasis, a closing full stop and delimiters around the whole."""
     for _ in range(4):  # the decorations nest in any order
-        text = text.strip()
+        before, text = text, text.strip()
         if text.endswith((".", "。", "．")) and not re.search(r"(?:right|\d\.\.)\.$", text):
             text = text[:-1].rstrip()
         for opener, closer in _DELIMITERS:
@@ -85,6 +85,8 @@ def undecorate(text: str) -> str:
             if inner and text.startswith(opener) and text.endswith(closer) and opener not in inner:
                 text = inner.strip()
         text = _EMPHASIS.sub(r"\2", text)
+        if text == before:
+            break
     return text
 
 

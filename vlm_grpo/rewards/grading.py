@@ -82,4 +82,4 @@ def _readable(golds: list[Task]) -> list[bool]:
 def _answer_task(gold: Task, row: Row) -> Task | None:
     answer = last_boxed(row.text) if GRADERS[gold.grader].last_box else locate_answer(row.text, row.in_think)
     scale = box_scale(row.columns) if gold.grader == "iou" else gold.scale
-    return answer and gold._replace(question="grade", texts=answer.texts, bare=answer.bare, scale=scale)
+    return gold._replace(question="grade", texts=answer.texts, bare=answer.bare, scale=scale) if answer else None

@@ -23,7 +23,8 @@ ALTERNATIVES = re.compile(r"\b(?:or|either|maybe|perhaps|possibly)\b|或", re.I)
 _SHORT_WORDS = "is|of|or|to|be|so|it|in|at|as|an|on|we|if|by|no|my|up"
 _WORD = re.compile(
     r"(?<![A-Za-z\\_^{])(?:(?:[A-Za-z]-)?[A-Za-z][a-z]{2,}(?:-[a-z]{3,})*|[Aa](?= [a-z]{3})|I(?= [a-z]|'[a-z])|ANSWER|OR|AND"
-    rf"|(?i:{_SHORT_WORDS})(?=,? [^=]|'[a-z]))(?:'[a-z]+)?(?![A-Za-z}}])|[\u3400-\u9fff]+|\b[23]-?[Dd]\b(?= [a-z]{3})"
+    rf"|(?i:{_SHORT_WORDS})(?=,? [^=]|'[a-z]))(?:'[a-z]+)?(?![A-Za-z}}])"
+    r"|[\u3400-\u9fff]+|\b[23]-?[Dd]\b(?= [a-z]{3})"
 )
 _RELATIVE_CLAUSE = re.compile(r"(\d(?: [a-z]+){1,4}) (?:that|which|who) [a-z ]+$")  # 4 cubes that are not red
 _LABEL = re.compile(r"\b(angle|figure|question|triangle|step|line) \d\b(?= ?(?:is|=|:|measures|equals))", re.I)

@@ -1,8 +1,8 @@
 """Model-labelled cases, one file a reward.
 
-`=` gives a gold, `?` the options, and `+`, `-` and `~` answers that score 1, 0 and None, with `¦` between them. `⏎` is a
-line break. An answer goes into think and answer tags, unless it starts with `!`: then it is the whole completion. `!!`
-is the same after a prompt that ends with `<think>`.
+`=` gives a gold, `?` the options, and `+`, `-` and `~` answers that score 1, 0 and None, with `¦` between them. `⏎` is
+a line break. An answer goes into think and answer tags, unless it starts with `!`: then it is the whole completion.
+`!!` is the same after a prompt that ends with `<think>`.
 """
 
 from pathlib import Path
