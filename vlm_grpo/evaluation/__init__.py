@@ -1,4 +1,4 @@
-"""Measuring a policy on held-out rows: `validate` during training, and `evaluate`, which adds intervals and controls."""
+"""Measuring a policy on held-out rows: `validate` during training, and `evaluate` with intervals and controls."""
 
 from vlm_grpo.evaluation.evaluation import Evaluation, evaluate
 from vlm_grpo.evaluation.policy import Policy

@@ -1,0 +1,85 @@
+"""Give a data set the clusters and ranks that the frontier curriculum needs.
+
+python data_tools/cluster.py --model_name_or_path Qwen/Qwen2.5-Math-1.5B --dataset_name math.jsonl --output math.parquet
+
+Rows are clustered by the model's hidden states, pictures included, and ranked by how often it answers them rightly.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from tqdm import tqdm
+
+from vlm_grpo.data import Examples, load_train_set, write_parquet
+from vlm_grpo.data.arguments import data_arguments
+from vlm_grpo.data.outputs import refuse_existing
+from vlm_grpo.data.prepare import positive, run_tool
+from vlm_grpo.errors import ConfigError, DataError
+from vlm_grpo.evaluation import Policy, ValidationSet
+from vlm_grpo.evaluation.embeddings import embeddings, prompt_states
+from vlm_grpo.evaluation.flags import adder, parse_over, policy_parser, read_recipe
+from vlm_grpo.evaluation.grader import Grader
+from vlm_grpo.evaluation.loading import open_family, open_policy, usable_examples
+from vlm_grpo.sampling.clustering import curriculum_columns, k_means
+
+
+def main(argv: list[str]) -> None:
+    args = parse(argv)
+    grader = Grader(args.reward_funcs, args.reward_weights).accuracy_only()
+    family = open_family(args)
+    examples = usable_examples(load_train_set(data_arguments(args)), family, args)
+    if args.clusters > len(examples):
+        raise ConfigError(f"--clusters {args.clusters} is over the {len(examples):,} rows. Lower it.")
+    vset = ValidationSet("rows", examples, args.num_generations, args.temperature, 1.0)
+    log_dir = Path(tempfile.mkdtemp(prefix="vlm-grpo-cluster-")) if args.use_vllm else Path()
+    with open_policy(args, family, [examples], log_dir) as policy:
+        labels = k_means(embeddings(read_states(policy, examples)), args.clusters, args.seed)
+        rates = pass_rates(policy, vset, grader, args.seed)
+    columns = curriculum_columns(labels, rates, args.seed)
+    write_parquet(examples.dataset, args.output, columns=columns)
+    sizes = columns["cluster_size"]
+    print(
+        f"{args.output}: {len(rates):,} rows in {labels.max() + 1} clusters of {min(sizes):,} to {max(sizes):,}. "
+        f"Never solved: {rates.count(0):,}. Always solved: {rates.count(1):,}. Not gradable: {rates.count(None):,}."
+    )
+    if len(set(rates) - {None}) == 1:
+        print("All rows have the same pass rate, so the ranks are random. Check the prompt, the reward and the model.")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = policy_parser("data_tools/cluster.py", __doc__)
+    add = adder(parser)
+    add("output", type=Path, required=True, help="A new Parquet file.")
+    add("clusters", type=positive, default=64, help="Default: 64.")
+    add("num_generations", type=positive, default=8, help="Completions that a pass rate is measured on (default: 8).")
+    add("temperature", type=float, default=1.0, help="Default: 1.")
+    args = parse_over(read_recipe(parser, argv, ignored=("dataset_name", "eval_dataset_name")), parser, argv)
+    if args.eval_dataset_name:
+        raise ConfigError("Only training rows need clusters. Drop --eval_dataset_name.")
+    refuse_existing(args.output)
+    return args
+
+
+def read_states(policy: Policy, examples: Examples) -> torch.Tensor:
+    home = policy.model.device  # the CPU if vLLM is to generate; it has not taken the GPU yet
+    policy.model.to("cuda" if torch.cuda.is_available() else home)
+    rows = tqdm(examples, "Embedding", unit=" rows", delay=2)
+    states = torch.stack([prompt_states(policy, policy.family.encode(example)) for example in rows])
+    policy.model.to(home)
+    torch.cuda.empty_cache()
+    return states
+
+
+def pass_rates(policy: Policy, vset: ValidationSet, grader: Grader, seed: int) -> list[float | None]:
+    with tqdm(total=len(vset.examples), desc="Answering", unit=" rows", delay=2) as bar:
+        rows = policy.answer(vset, grader, seed, lambda groups: bar.update(len(groups))).rows
+    if not any(row.accuracy for row in rows):
+        raise DataError(f"The reward `{grader.accuracy_name}` could grade no row. Choose another with --reward_funcs.")
+    return [fmean(value >= 1 for value in row.accuracy) if row.accuracy else None for row in rows]
+
+
+if __name__ == "__main__":
+    run_tool(main)

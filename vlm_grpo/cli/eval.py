@@ -1,0 +1,91 @@
+"""Measure a checkpoint on held-out rows, beside two controls: the commonest answer, and shuffled images.
+
+vlm-grpo eval --model_name_or_path runs/geoqa --dataset_name data/geoqa --reward_funcs math --output_dir runs/geoqa/eval
+"""
+
+import argparse
+import itertools
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from vlm_grpo.data import Examples, load_eval_sets
+from vlm_grpo.data.arguments import data_arguments
+from vlm_grpo.data.prepare import positive
+from vlm_grpo.errors import ConfigError
+from vlm_grpo.evaluation import ValidationSet, evaluate, validation_sets
+from vlm_grpo.evaluation.flags import SWITCH, adder, json_mapping, parse_over, policy_parser, read_recipe
+from vlm_grpo.evaluation.grader import Grader
+from vlm_grpo.evaluation.loading import open_family, open_policy, usable_examples
+from vlm_grpo.evaluation.results import COMPLETIONS, SUMMARY, Results, describe
+from vlm_grpo.records import Group
+
+SAMPLING_FLAGS = {"n": "num_generations_eval", "temperature": "eval_temperature", "top_p": "eval_top_p"}
+# In a recipe these name the training data, the run's own folder, and the model before it was trained.
+NOT_FROM_RECIPE = ("dataset_name", "output_dir", "overwrite_output_dir", "model_name_or_path", "model_revision")
+
+
+def main(argv: list[str]) -> int:
+    args = _parse(argv)
+    grader = Grader(args.reward_funcs, args.reward_weights)
+    family = open_family(args)
+    datasets = load_eval_sets(data_arguments(args))
+    examples = {name: usable_examples(rows, family, args) for name, rows in datasets.items()}
+    sets = _with_sampling(examples, args)
+    results = Results(args.output_dir, vars(args), args.overwrite_output_dir)
+    with open_policy(args, family, examples.values(), args.output_dir) as policy:
+        for vset in sets:
+            with tqdm(total=len(vset.examples), desc=vset.name, unit=" rows", delay=2, leave=False) as bar:
+                result = evaluate(
+                    policy, vset, grader, args.seed, args.shuffle_images, partial(_save, results, vset, bar)
+                )
+            results.add_set(vset, result)
+            print(describe(vset, result), flush=True)
+    print(f"Summary: {args.output_dir / SUMMARY}\nCompletions: {args.output_dir / COMPLETIONS}", file=sys.stderr)
+    return 0
+
+
+def _save(results: Results, vset: ValidationSet, bar: tqdm, groups: list[Group], shuffled: bool) -> None:
+    results.add_groups(vset.name, groups, shuffled)
+    bar.total = len(vset.examples) * (1 + shuffled)
+    bar.update(len(groups))
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = policy_parser("vlm-grpo eval", __doc__)
+    next(flag for flag in parser._actions if flag.dest == "dataset_name").help = "The same as --eval_dataset_name."
+    add = adder(parser)
+    add("output_dir", type=Path, help="For the summary and every completion (default: the next free eval/N).")
+    add("overwrite_output_dir", **SWITCH, default=False, help="Replace an earlier evaluation there.")
+    add("num_generations_eval", "num_generations", type=positive, help="Completions a row (default: 1).")
+    add("eval_temperature", "temperature", type=float, help="Default: 0, greedy, for one completion a row, else 1.")
+    add("eval_top_p", "top_p", type=float, help="Default: 1.")
+    add("eval_sampling", type=json_mapping, help='Settings by set, as {"aime": {"n": 16, "temperature": 0.7}}.')
+    add("shuffle_images", **SWITCH, default=True, help="False leaves out that control, which doubles the time.")
+    typed, recipe = parser.parse_args(argv), read_recipe(parser, argv, NOT_FROM_RECIPE)
+    by_set = recipe.pop("eval_sampling", {})
+    args = parse_over(recipe, parser, argv)
+    if args.dataset_name:
+        args.eval_dataset_name, args.dataset_name = args.dataset_name + typed.eval_dataset_name, []
+    if not args.eval_dataset_name:
+        raise ConfigError("No data was given. Pass --dataset_name with a file, a folder or a hub name.")
+    args.recipe_sampling = _untyped(json_mapping(by_set) if isinstance(by_set, str) else by_set, typed)
+    folders = (Path("eval", str(number)) for number in itertools.count(1))
+    args.output_dir = args.output_dir or next(folder for folder in folders if not folder.exists())
+    return args
+
+
+def _untyped(by_set: dict[str, dict[str, Any]], typed: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """A flag wins over a recipe's settings by set too."""
+    given = {key for key, flag in SAMPLING_FLAGS.items() if getattr(typed, flag) is not None}
+    return {name: {key: own[key] for key in own if key not in given} for name, own in by_set.items()}
+
+
+def _with_sampling(examples: dict[str, Examples], args: argparse.Namespace) -> list[ValidationSet]:
+    by_set = args.eval_sampling or {name: own for name, own in args.recipe_sampling.items() if name in examples}
+    n = args.num_generations_eval or 1
+    temperature = float(n > 1) if args.eval_temperature is None else args.eval_temperature
+    return validation_sets(examples, n, temperature, 1.0 if args.eval_top_p is None else args.eval_top_p, by_set)
