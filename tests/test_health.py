@@ -111,7 +111,7 @@ def test_a_solved_task_is_not_called_a_stall():
 
 @pytest.mark.parametrize("level", [0.0, 1.0, -3.0, 50.0])
 def test_a_constant_reward_is_a_stall_at_any_level(level):
-    assert replay([{"reward": level}] * 100)["no_learning"].step == 40
+    assert replay([{"reward": level, "rollout/accuracy": level / 2}] * 100)["no_learning"].step == 40
 
 
 def test_noisy_runs_are_told_apart():

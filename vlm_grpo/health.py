@@ -94,7 +94,7 @@ def gradient_spike(history: History) -> Finding:
 def no_learning(history: History) -> Finding:
     rewards = history.between("reward", 0, history.step) if history.step in STALL_STEPS else []
     half = len(rewards) // 2
-    if half < 2 or history.mean("rollout/accuracy", 20) > 0.95:
+    if half < 2 or 0.95 < history.mean("rollout/accuracy", 20) <= 1:
         return None
     early, late = rewards[:half], rewards[-half:]
     gain = fmean(late) - fmean(early)

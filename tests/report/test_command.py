@@ -67,3 +67,16 @@ def test_a_very_long_curve_is_averaged_down_and_keeps_its_end():
     steps = list(range(1, 4 * MAX_POINTS + 1))
     (chart,) = charts([Run("run", "", [], {"reward": Series(steps, [step % 2 for step in steps])}, [])])
     assert chart.lines[0].steps == steps[3::4] and set(chart.lines[0].values) == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("logged", "charted"),
+    [
+        (["eval_a/mean", "eval_b/mean", "eval_a/pass@4", "eval_mean"], ["eval_a/mean", "eval_b/mean"]),
+        (["eval_mean", "eval_reward", "eval_rewards/math"], ["eval_mean"]),
+        (["eval_loss", "eval_runtime"], ["eval_loss"]),
+    ],
+)
+def test_validation_has_a_main_chart_for_named_sets_a_lone_set_and_a_loss(logged, charted):
+    run = Run("run", "", [], {key: Series([1], [0.5]) for key in logged}, [])
+    assert [chart.key for chart in charts([run]) if chart.main] == charted

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
 from vlm_grpo.report.runs import Run, Series
+from vlm_grpo.runlog.events import validation_scores
 
 MAX_POINTS = 5000
 DIAGNOSTICS = {
@@ -40,17 +40,11 @@ def charts(runs: list[Run]) -> list[Chart]:
     main = {
         **({"reward": "Reward"} if "reward" in keys else {"loss": "Loss"}),
         **{key: f"Reward: {match[1]}" for key in keys if (match := re.fullmatch("rewards/(.+)/mean", key))},
-        **{key: f"Validation: {name}" for key, name in validation_sets(keys).items()},
+        **{key: f"Validation: {name}" for run in runs for key, name in validation_scores(run.series).items()},
         **DIAGNOSTICS,
     }
     ordered = [key for key in main if key in keys] + [key for key in keys if key not in main]
     return [Chart(key, main.get(key, key), key in main, _lines(runs, key)) for key in ordered]
-
-
-def validation_sets(keys: Iterable[str]) -> dict[str, str]:
-    """The key of each validation set's score, and the set's name; with no set, the validation loss."""
-    sets = {key: match[1] for key in keys if (match := re.fullmatch("eval_([^/]+)/mean", key))}
-    return sets or {key: key.removeprefix("eval_") for key in keys if re.fullmatch("eval_(.+_)?loss", key)}
 
 
 def _lines(runs: list[Run], key: str) -> list[Line]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from vlm_grpo.report.curves import validation_sets
 from vlm_grpo.report.runs import Run
+from vlm_grpo.runlog.events import validation_scores
 
 QUIET_SECONDS = 900
 STAGES = {
@@ -66,12 +66,12 @@ def _status(run: Run, now: float) -> tuple[str, str]:
 def _figures(run: Run) -> list[Figure]:
     training = [
         ("Reward", "reward", ".3f"),
-        ("Accuracy", "rollout/accuracy", ".0%"),
+        ("Accuracy", "rollout/accuracy", ".3f"),
         ("Length in tokens", "completions/mean_length", ",.0f"),
     ]
     if "reward" not in run.series:
         training = [("Loss", "loss", ".3f")]
-    validation = [(f"Validation: {name}", key, ".3f") for key, name in validation_sets(run.series).items()]
+    validation = [(f"Validation: {name}", key, ".3f") for key, name in validation_scores(run.series).items()]
     return [
         *(_figure(run, label, key, form, smooth=True) for label, key, form in training if key in run.series),
         *(_figure(run, label, key, form, smooth=False) for label, key, form in validation),

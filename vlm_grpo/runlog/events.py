@@ -1,6 +1,8 @@
 """The lines of `run.jsonl`, and how to read them."""
 
 import json
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -44,6 +46,14 @@ def read_events(folder: str | Path) -> list[Event]:
         for record in records
         if record.keys() >= {"kind", "step", "time", "data"}
     ]
+
+
+def validation_scores(keys: Collection[str]) -> dict[str, str]:
+    """The key that sums up each validation set, and what to call it."""
+    for pattern in ("eval_([^/]+)/mean", "eval_(mean)", "eval_((?:.+_)?loss)"):  # named sets, a lone set, supervised
+        if found := {key: match[1] for key in keys if (match := re.fullmatch(pattern, key))}:
+            return found
+    return {}
 
 
 def _parse(line: bytes) -> dict[str, Any]:

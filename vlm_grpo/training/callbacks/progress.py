@@ -9,6 +9,8 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils import is_in_notebook
 
+from vlm_grpo.runlog.events import validation_scores
+
 BAR_FORMAT = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 SECONDS_BETWEEN_LINES = 30
 
@@ -45,7 +47,7 @@ class ProgressBarCallback(TrainerCallback):
     ) -> None:
         if not state.is_world_process_zero:
             return
-        if scores := _validation_scores(logs):
+        if scores := _validation_figures(logs):
             tqdm.write(f"validation at step {state.global_step}: {scores}", file=sys.stderr)
         elif figures := _training_figures(logs):
             self._figures = figures
@@ -77,15 +79,13 @@ class ProgressBarCallback(TrainerCallback):
 
 
 def _training_figures(logs: dict[str, Any]) -> str:
-    shown = {"reward": "reward {:.3f}", "rollout/accuracy": "accuracy {:.0%}"}
+    shown = {"reward": "reward {:.3f}", "rollout/accuracy": "accuracy {:.3f}"}
     if "reward" not in logs:  # supervised training
         shown = {"loss": "loss {:.4f}"}
     return ", ".join(form.format(logs[key]) for key, form in shown.items() if logs.get(key) is not None)
 
 
-def _validation_scores(logs: dict[str, Any]) -> str:
-    """Each set's mean, or the loss where there is no set. The run log has the rest."""
-    scores = {key.removeprefix("eval_"): value for key, value in logs.items() if key.startswith("eval_")}
-    means = {key.removesuffix("/mean"): scores[key] for key in scores if key.endswith("/mean") and key.count("/") == 1}
-    shown = means or {key: value for key, value in scores.items() if key.endswith(("mean", "loss"))}
-    return ", ".join(f"{name} {'n/a' if value is None else format(value, '.3f')}" for name, value in shown.items())
+def _validation_figures(logs: dict[str, Any]) -> str:
+    """Each set's score. The run log has the rest."""
+    scores = {name: logs[key] for key, name in validation_scores(logs).items()}
+    return ", ".join(f"{name} {'n/a' if value is None else format(value, '.3f')}" for name, value in scores.items())

@@ -11,7 +11,6 @@ from vlm_grpo.records import Group
 from vlm_grpo.runlog import RunLog
 
 TRAINING_GROUPS = 2  # kept of a rollout: its first, which are as good as a random draw since rows are shuffled
-VALIDATION_GROUPS = 4
 
 
 class RunLogCallback(TrainerCallback):
@@ -53,7 +52,7 @@ class RunLogCallback(TrainerCallback):
         **_: Any,
     ) -> None:
         if self._log:
-            self._log.groups(state.global_step, groups[:VALIDATION_GROUPS], validation_set=name)
+            self._log.groups(state.global_step, groups, validation_set=name)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._log:

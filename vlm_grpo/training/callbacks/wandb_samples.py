@@ -12,7 +12,7 @@ from vlm_grpo.records import Group
 from vlm_grpo.runlog import sample_group
 
 TABLES_A_RUN = 50  # of training rollouts: wandb keeps every table, each as an artifact
-GROUPS_A_TABLE = 4
+TRAINING_GROUPS = 4
 COLUMNS = ["step", "row", "images", "question", "gold", "completion", "answer", "right", "reward", "advantage"]
 
 
@@ -29,7 +29,7 @@ class WandbSamplesCallback(TrainerCallback):
         step = state.global_step + 1
         if state.is_world_process_zero and step >= self._next_step:
             self._next_step = step + math.ceil(state.max_steps / TABLES_A_RUN)
-            _log_table("samples/train", step, groups)
+            _log_table("samples/train", step, groups[:TRAINING_GROUPS])
 
     def on_validation_samples(
         self,
@@ -51,7 +51,7 @@ def _log_table(key: str, step: int, groups: list[Group]) -> None:
         return
     names = list(groups[0].rewards)
     table = wandb.Table(columns=[*COLUMNS, *(f"rewards/{name}" for name in names)])
-    for group in map(sample_group, groups[:GROUPS_A_TABLE]):
+    for group in map(sample_group, groups):
         pictures = [Image.open(io.BytesIO(base64.b64decode(thumbnail))) for thumbnail in group.thumbnails]
         images = [wandb.Image(picture, file_type="jpg") for picture in pictures] or None
         for each in group.completions:

@@ -1,0 +1,203 @@
+"""The run log, the warnings and the trackers, fed by real runs of a tiny model."""
+
+import json
+import random
+import struct
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from PIL import Image
+
+from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
+from vlm_grpo.report import write_report
+from vlm_grpo.runlog import read_events, read_snapshots
+
+STEPS = 12
+TRACKERS = ["wandb", "tensorboard", "mlflow"]
+
+
+def checksum(completion_ids, **_):
+    return [sum(ids) % 7 / 4 for ids in completion_ids]
+
+
+@dataclass
+class Run:
+    folder: Path
+    printed: str
+    random_state: tuple
+
+    def logged(self, key):
+        return [(event.step, event.data[key]) for event in read_events(self.folder) if key in event.data]
+
+    def metric_names(self):
+        events = [event for event in read_events(self.folder) if event.kind in ("metrics", "validation")]
+        return {key for event in events for key, value in event.data.items() if value is not None}
+
+
+def train(model, folder, checkpoint=None, **flags):
+    rows = Dataset.from_list(
+        [{"problem": f"Is it {n}?", "solution": str(n), "image": Image.new("RGB", (56, 56), "red")} for n in range(4)]
+    )
+    args = VLMGRPOConfig(
+        output_dir=str(folder),
+        use_cpu=True,
+        bf16=False,
+        max_steps=STEPS,
+        num_generations=2,
+        per_device_train_batch_size=4,
+        max_completion_length=3,
+        logging_steps=1,
+        save_steps=11,
+        eval_strategy="steps",
+        eval_steps=6,
+        run_name="tiny",  # or MLflow draws a name from Python's random state
+        hub_token="s3cret",
+        **flags,
+    )
+    trainer = VLMGRPOTrainer(model, [checksum], args=args, train_dataset=rows, eval_dataset={"val": rows})
+    trainer.run_flags = {"dataset_name": ["rows.jsonl"]}
+    with redirect_stderr(StringIO()) as printed:
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    return Run(folder, printed.getvalue(), (random.random(), np.random.rand(), torch.rand(1).item()))
+
+
+@pytest.fixture(scope="module")
+def local_trackers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trackers")
+    environment = {
+        **dict.fromkeys(["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"], str(folder)),
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_CONSOLE": "off",
+        "WANDB_SILENT": "true",
+        "WANDB_X_DISABLE_STATS": "true",
+        "WANDB_X_DISABLE_META": "true",
+        "MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory, local_trackers):
+    import wandb
+
+    try:
+        return train(tiny_model(), tmp_path_factory.mktemp("run"), report_to=TRACKERS)
+    finally:
+        wandb.teardown()
+
+
+def wandb_history(path):
+    """The rows in an offline run's file, which is a LevelDB log of protobuf records after a 7-byte header."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, pieces, rows = path.read_bytes(), 7, b"", []
+    while at + 7 <= len(content):
+        if (room := -at % 32768) < 7:
+            at += room
+        _, length, part = struct.unpack_from("<IHB", content, at)
+        pieces, at = pieces + content[at + 7 : at + 7 + length], at + 7 + length
+        if part in (1, 4):  # a whole record, or the last piece of one
+            items, pieces = Record.FromString(pieces).history.item, b""
+            rows.append({item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items})
+    return rows
+
+
+def prefixed(names):
+    return {f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}" for name in names}
+
+
+def test_the_log_has_each_step_once_with_the_groups_that_it_trained_on(run):
+    snapshots = read_snapshots(run.folder)
+    sampled = [
+        (each.step, pytest.approx(fmean(completion.total for group in each.groups for completion in group.completions)))
+        for each in snapshots
+        if each.validation_set is None
+    ]
+    assert run.logged("reward") == sampled and len(sampled) == STEPS
+    assert [step for step, _ in run.logged("eval_val/mean")] == [6, 12]
+    assert [each.step for each in snapshots if each.validation_set == "val"] == [6, 12]
+
+
+def test_the_page_has_the_runs_flags_timings_and_warning_but_not_its_token(run):
+    page = write_report(run.folder).read_text()
+    for part in ("rows.jsonl", "max_completion_length", "Finished", "Generating", "Validation: val", "were cut off"):
+        assert part in page
+    assert "s3cret" not in page
+
+
+def test_the_terminal_gets_the_reward_each_validation_and_one_warning(run):
+    assert f"step 12/12, 00:00 left, reward {run.logged('reward')[-1][1]:.3f}, accuracy " in run.printed
+    assert f"validation at step 6: val {run.logged('eval_val/mean')[0][1]:.3f}\n" in run.printed
+    assert run.printed.count("were cut off") == 1
+
+
+def test_a_resume_into_a_new_folder_repeats_no_step_and_no_warning(run, tiny_model, tmp_path):
+    resumed = train(tiny_model(), tmp_path, checkpoint=run.folder / "checkpoint-11")
+    assert resumed.logged("reward") == run.logged("reward")
+    assert resumed.logged("code") == run.logged("code") == [(10, "cut_off")]
+    assert "Warning" not in resumed.printed
+    assert read_snapshots(tmp_path) == read_snapshots(run.folder)
+
+
+def test_trackers_are_off_by_default_and_draw_no_random_numbers(run, tiny_model, tmp_path, local_trackers):
+    before = set(local_trackers.rglob("*"))
+    assert train(tiny_model(), tmp_path).random_state == run.random_state
+    assert set(local_trackers.rglob("*")) == before and not list(tmp_path.rglob("*tfevents*"))
+
+
+def test_wandb_gets_every_metric(run, local_trackers):
+    rows = wandb_history(next(local_trackers.glob("wandb/offline-run-*/*.wandb")))
+    assert prefixed(run.metric_names()) <= {key for row in rows for key in row}
+    rewards = [(row["train/global_step"], row["train/reward"]) for row in rows if "train/reward" in row]
+    assert rewards == run.logged("reward")
+
+
+@pytest.mark.parametrize(("table", "validation_set"), [("train", None), ("eval_val", "val")])
+def test_wandb_gets_completions_with_their_images(run, local_trackers, table, validation_set):
+    (folder,) = local_trackers.glob("wandb/offline-run-*")
+    history = wandb_history(next(folder.glob("*.wandb")))
+    path = [row[key] for row in history if (key := f"samples/{table}.path") in row][-1]
+    stored = json.loads((folder / "files" / path).read_text())
+    rows = [dict(zip(stored["columns"], row, strict=True)) for row in stored["data"]]
+    groups = [each for each in read_snapshots(run.folder) if each.validation_set == validation_set][-1].groups
+    assert [(row["question"], row["completion"], row["rewards/checksum"]) for row in rows] == [
+        (group.question, each.text, each.total) for group in groups for each in group.completions
+    ]
+    pictures = [
+        Image.open(path) for path in local_trackers.glob("artifacts/staging/*") if path.read_bytes()[:2] == b"\xff\xd8"
+    ]
+    assert all(len(row["images"]) == 1 for row in rows) and pictures
+    assert all(picture.getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=4) for picture in pictures)
+
+
+def test_tensorboard_gets_every_metric(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (folder,) = run.folder.glob("runs/*")
+    board = EventAccumulator(str(folder)).Reload()
+    assert prefixed(run.metric_names()) <= set(board.Tags()["scalars"])
+    assert [(each.step, pytest.approx(each.value)) for each in board.Scalars("train/reward")] == run.logged("reward")
+
+
+def test_mlflow_gets_every_metric(run, local_trackers):
+    import mlflow
+
+    mlflow.flush_async_logging()
+    client = mlflow.MlflowClient()
+    (stored,) = client.search_runs(["0"])
+    assert {name.replace("@", "_") for name in run.metric_names()} <= stored.data.metrics.keys()
+    history = client.get_metric_history(stored.info.run_id, "reward")
+    assert sorted((each.step, each.value) for each in history) == run.logged("reward")
