@@ -1,0 +1,67 @@
+"""`vlm-grpo demo`: watch a small model learn from pictures."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from vlm_grpo.demo.folder import MODEL, RESULT, make_room
+from vlm_grpo.demo.shapes import COUNTS, QUESTION
+from vlm_grpo.errors import ConfigError
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    _keep_to_one_device()
+    # Imported here, so that --help and a mistyped flag do not wait for torch.
+    from vlm_grpo.demo.run import run_demo
+    from vlm_grpo.families import family_from_pretrained
+    from vlm_grpo.report import write_report
+
+    model, folder = args.model_name_or_path, args.output_dir
+    if not family_from_pretrained(model).has_tower:
+        raise ConfigError(f"{model} takes no images. Give --model_name_or_path a vision-language model.")
+    if earlier := make_room(folder):
+        print(f"The earlier demo is now in {earlier}.")
+    print(f'{model} is shown {COUNTS[0]} to {COUNTS[-1]} drawn shapes and asked: "{QUESTION}"', flush=True)
+
+    result = run_demo(model, folder, args.max_steps, args.held_out_size, args.seed)
+    result.write(folder / RESULT, model=model, seed=args.seed, steps=args.max_steps, held_out_size=args.held_out_size)
+    print(
+        f"\nAccuracy on {args.held_out_size} held-out pictures (95% interval)\n{result.table()}\n{result.verdict()}\n"
+    )
+    print(f"The figures are in {folder / RESULT}, and the model in {folder / MODEL}. To see the run, open:")
+    print(write_report([folder]))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vlm-grpo demo",
+        description="Teach a small model to count drawn shapes with GRPO, and measure it beside two controls.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--output_dir", type=Path, default="vlm-grpo-demo", help="an earlier demo there moves to a subfolder")
+    add("--seed", type=_whole_number(0, 2**32 - 1), default=0, help="seeds the pictures and the training")
+    add("--max_steps", type=_whole_number(1), default=30, help="GRPO updates, of 8 pictures each")
+    add("--held_out_size", type=_whole_number(len(COUNTS)), default=100, help="pictures to measure on")
+    add("--model_name_or_path", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a vision-language model")
+    return parser
+
+
+def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < least or (most is not None and int(text) > most):
+            bounds = f"of {least} or more" if most is None else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"{text} is not a whole number {bounds}")
+        return int(text)
+
+    return read
+
+
+def _keep_to_one_device() -> None:
+    """Transformers would spread one process over every GPU that it sees, which the trainer refuses."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ConfigError("The demo is one process. Run `vlm-grpo demo` without a launcher.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]

@@ -1,0 +1,65 @@
+"""Supervised batches: GRPO's prompt, then the worked answer as the model would sample it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn.functional import pad
+
+from vlm_grpo.data import worked_answer
+from vlm_grpo.errors import DataError
+from vlm_grpo.families import Family
+from vlm_grpo.families.base import IGNORED
+from vlm_grpo.records import Example, Prompt
+
+THINK = "<think>"
+PROBE = "PROBE-ANSWER"
+
+
+@dataclass
+class Collator:
+    family: Family
+    max_length: int | None = None
+    stop_ids: tuple[int, ...] = ()  # the model's, if it has more than the tokenizer's
+    dummy_image: bool = False
+    pad_to_multiple_of: int | None = None
+
+    def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
+        prompts, targets = zip(*map(self.encode, examples), strict=True)
+        batch = self.family.collate(prompts, targets, dummy_image=self.dummy_image)
+        if extra := -batch["input_ids"].shape[1] % (self.pad_to_multiple_of or 1):
+            fills = {"input_ids": self.family.tokenizer.eos_token_id, "labels": IGNORED}
+            for name in batch.keys() & {*fills, "attention_mask", "mm_token_type_ids", "token_type_ids"}:
+                batch[name] = pad(batch[name], (0, extra), value=fills.get(name, 0))
+        return batch
+
+    def encode(self, example: Example) -> tuple[Prompt, list[int]]:
+        """The prompt, and the ids of its target with the stop token."""
+        answer = worked_answer(example)
+        if not answer:
+            raise DataError(
+                f"{example.origin} has no answer to train on. Give it a `worked_answer`, or pass --skip_bad_rows."
+            )
+        prompt = self.family.encode(example)
+        if prompt.text.rstrip().endswith(THINK):  # the chat template has opened the block already
+            answer = answer.lstrip().removeprefix(THINK).lstrip()
+        gap, stop_id = ("", self.family.tokenizer.eos_token_id) if isinstance(example.prompt, str) else self._turn()
+        template = self.family.template
+        # Rendering a plain string keeps an image placeholder that the answer spells out from becoming a real one.
+        target = [*template.tokenize(template.render(gap + answer)), stop_id]
+        if self.max_length is not None and len(prompt.ids) + len(target) > self.max_length:
+            raise DataError(
+                f"{example.origin}: the prompt ({len(prompt.ids):,} tokens) and its answer ({len(target):,}) are over "
+                f"max_length={self.max_length}. Raise the limit, or pass --skip_bad_rows."
+            )
+        return prompt, target
+
+    def _turn(self) -> tuple[str, int]:
+        """The white space that the chat template puts before an answer (SmolVLM has one), and the token after it."""
+        template, eos_id = self.family.template, self.family.tokenizer.eos_token_id
+        question = {"role": "user", "content": "?"}
+        opening = template.render([question])
+        before, _, after = template.render([question, {"role": "assistant", "content": PROBE}]).partition(PROBE)
+        gap = before.removeprefix(opening)
+        closing = template.tokenize(after)[:1]
+        return gap if gap.isspace() else "", closing[0] if closing and closing[0] in self.stop_ids else eos_id
