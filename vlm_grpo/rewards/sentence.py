@@ -22,7 +22,8 @@ ALTERNATIVES = re.compile(r"\b(?:or|either|maybe|perhaps|possibly)\b|或", re.I)
 
 _SHORT_WORDS = "is|of|or|to|be|so|it|in|at|as|an|on|we|if|by|no|my|up"
 _WORD = re.compile(
-    r"(?<![A-Za-z\\_^{])(?:(?:[A-Za-z]-)?[A-Za-z][a-z]{2,}(?:-[a-z]{3,})*|[Aa](?= [a-z]{3})|I(?= [a-z]|'[a-z])|ANSWER|OR|AND"
+    r"(?<![A-Za-z\\_^{])(?:(?:[A-Za-z]-)?[A-Za-z][a-z]{2,}(?:-[a-z]{3,})*|[Aa](?= [a-z]{3})|I(?= [a-z]|'[a-z])"
+    r"|ANSWER|OR|AND"
     rf"|(?i:{_SHORT_WORDS})(?=,? [^=]|'[a-z]))(?:'[a-z]+)?(?![A-Za-z}}])"
     r"|[\u3400-\u9fff]+|\b[23]-?[Dd]\b(?= [a-z]{3})"
 )
