@@ -1,8 +1,10 @@
 """A tiny policy with a real vLLM engine, and plain Transformers as the oracle for its log-probs."""
 
 import importlib.util
+import time
 from contextlib import suppress
 from dataclasses import replace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -36,7 +38,10 @@ class Rig:
         self.version += 1
 
     def sync(self):
-        self.engine.sync(self.version)
+        """Sync, and return the names of the tensors that were sent."""
+        with patch.object(self.engine.fleet, "send_bucket", wraps=self.engine.fleet.send_bucket) as send_bucket:
+            self.engine.sync(self.version)
+        return {slot.name for call in send_bucket.call_args_list for slot in call.args[0].slots}
 
     def generate(self, **sampling):
         return self.engine.generate(self.prompts, replace(self.sampling, **sampling), range(len(self.prompts)))
@@ -67,6 +72,20 @@ def engine_processes(parent=None):
         with suppress(psutil.Error):
             if "vlm_grpo.rollout.vllm_server" in process.cmdline():
                 found.append(process)
+    return found
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
     return found
 
 

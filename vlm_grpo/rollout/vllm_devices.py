@@ -69,8 +69,8 @@ def _named(device: str, count: int, local_ranks: int, visible: list[str]) -> lis
         )
     if max(indices) >= len(visible):
         raise ConfigError(
-            f"vllm_device={device} names GPU {max(indices)}, but {len(visible)} GPUs are visible, counted from 0 within "
-            "CUDA_VISIBLE_DEVICES. Name one of those, or drop the flag."
+            f"vllm_device={device} names GPU {max(indices)}, but {len(visible)} GPUs are visible, counted from 0 "
+            "within CUDA_VISIBLE_DEVICES. Name one of those, or drop the flag."
         )
     if min(indices) < local_ranks:
         raise ConfigError(
@@ -79,6 +79,6 @@ def _named(device: str, count: int, local_ranks: int, visible: list[str]) -> lis
         )
     if len(indices) != count:
         raise ConfigError(
-            f"vllm_device={device} names {len(indices)} GPUs, and vllm_tensor_parallel_size is {count}. Make them equal."
+            f"vllm_device={device} names {len(indices)} GPUs, and vllm_tensor_parallel_size={count}. Make them equal."
         )
     return [visible[index] for index in indices]

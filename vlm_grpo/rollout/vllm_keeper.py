@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -28,6 +29,10 @@ def clear_up(session: int, folder: str) -> None:
     for process in members:
         with suppress(psutil.Error):
             process.kill()
+    # Tensor-parallel CPU workers share memory that nothing tracks, named after their rendezvous file.
+    for store in Path(folder).glob("vllm_dist_*"):
+        for segment in Path("/dev/shm").glob(f"{store.name}-*"):
+            segment.unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
