@@ -191,3 +191,10 @@ def test_bare_golds_are_trained_on_with_a_warning(flags, tmp_path, caplog):
     labels = trainer.data_collator([trainer.train_dataset[0]])["labels"]
     assert trainer.processing_class.decode(labels[labels != -100]) == "2<|im_end|>"
     assert "1 of 1 rows have no worked answer" in caplog.text
+
+
+def test_the_best_checkpoint_can_be_the_one_that_is_saved(flags, tmp_path):
+    schedule = {"eval_dataset_name": tmp_path / "rows.jsonl", "eval_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    # Calling the highest loss the best makes it the earlier checkpoint.
+    assert main(["sft", *flags(**schedule, load_best_model_at_end=True, greater_is_better=True)]) == 0
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "out" / "checkpoint-1"), rtol=0, atol=0)

@@ -16,12 +16,13 @@ from vlm_grpo.ranks import Ranks
 from vlm_grpo.training import checkpoints
 from vlm_grpo.training.callbacks.reporting import add_reporting
 from vlm_grpo.training.callbacks.stopping import StoppingCallback
+from vlm_grpo.training.reloading import ReloadingTrainer
 from vlm_grpo.training.saving import overridden
 from vlm_grpo.training.sft_batches import Collator
 from vlm_grpo.training.sft_config import VLMSFTConfig
 
 
-class VLMSFTTrainer(SFTTrainer):
+class VLMSFTTrainer(ReloadingTrainer, SFTTrainer):
     args: VLMSFTConfig
     resumed_from: Path | None = None
     _staging: Path | None = None
@@ -43,6 +44,8 @@ class VLMSFTTrainer(SFTTrainer):
         stand_in = Dataset.from_list([{"text": ""}])
         super().__init__(model, args, collator, stand_in, held_out or None, family.processor, **options)
         self.train_dataset = Examples(train_rows, args.prompt_style)
+        # Some models say no, and would get a mean of micro-batch means. The loss is TRL's, which takes the token count.
+        self.model_accepts_loss_kwargs = True
         collator.stop_ids = family.stop_ids(self.model.generation_config)
         collator.pad_to_multiple_of = args.pad_to_multiple_of  # the parent has resolved "auto"
         if args.freeze_vision_tower:

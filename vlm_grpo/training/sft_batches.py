@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.nn.functional import pad
-
 from vlm_grpo.data import worked_answer
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
@@ -26,11 +24,12 @@ class Collator:
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
         prompts, targets = zip(*map(self.encode, examples), strict=True)
-        batch = self.family.collate(prompts, targets, dummy_image=self.dummy_image)
-        if extra := -batch["input_ids"].shape[1] % (self.pad_to_multiple_of or 1):
-            fills = {"input_ids": self.family.tokenizer.eos_token_id, "labels": IGNORED}
-            for name in batch.keys() & {*fills, "attention_mask", "mm_token_type_ids", "token_type_ids"}:
-                batch[name] = pad(batch[name], (0, extra), value=fills.get(name, 0))
+        lengths = [len(prompt.ids) + len(target) for prompt, target in zip(prompts, targets, strict=True)]
+        # Lengthening one row, and then masking what was added, lets the family pad whatever else its model takes.
+        width = max(lengths) + -max(lengths) % (self.pad_to_multiple_of or 1)
+        first = targets[0] + targets[0][-1:] * (width - lengths[0])
+        batch = self.family.collate(prompts, [first, *targets[1:]], dummy_image=self.dummy_image)
+        batch["labels"][0, lengths[0] :], batch["attention_mask"][0, lengths[0] :] = IGNORED, 0
         return batch
 
     def encode(self, example: Example) -> tuple[Prompt, list[int]]:

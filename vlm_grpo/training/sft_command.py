@@ -85,8 +85,8 @@ def _screened(rows: Any, collator: Collator, data: DataArguments, args: VLMSFTCo
 def _warn_of_bare_golds(examples: Examples) -> None:
     if bare := sum(not text for text in examples.column("worked_answer")):
         logger.warning(
-            f"{bare:,} of {len(examples):,} rows have no worked answer, so they teach the model to write the bare gold, "
-            "with no reasoning or tags. If that is not meant, add a `worked_answer` column."
+            f"{bare:,} of {len(examples):,} rows have no worked answer, so they teach the model to write the bare "
+            "gold, with no reasoning or tags. If that is not meant, add a `worked_answer` column."
         )
 
 
