@@ -26,7 +26,7 @@ def install(folder, name, text):
 
 @pytest.fixture
 def script(tmp_path):
-    """`script(name, *flags, **env)` runs a script in launch/ from another folder, and returns what it asks of accelerate."""
+    """Runs a script in launch/ from another folder, and returns what it asks of accelerate."""
     calls = tmp_path / "calls.jsonl"
     install(tmp_path / "bin", "accelerate", RECORDER.format(python=sys.executable, calls=str(calls)))
 

@@ -52,6 +52,7 @@ def trance_data(tmp_path):
     (tmp_path / "trance.json").write_text(json.dumps(rows))
     trance.main(flags(dataset_name="trance.json", output_dir="data/trance", validation_size=2))
     yield
+    wandb.finish()
     wandb.teardown()
 
 

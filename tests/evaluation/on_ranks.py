@@ -1,0 +1,57 @@
+"""Validates five rows on three real ranks, and prints what each rank got. Run as `python -m`, with a model's folder."""
+
+import json
+import multiprocessing
+import sys
+
+import torch.distributed as dist
+from datasets import Dataset
+
+from tests import tiny
+from tests.toy_rewards import varied
+from vlm_grpo.data import Examples
+from vlm_grpo.errors import RewardError
+from vlm_grpo.evaluation import ValidationSet, validate
+from vlm_grpo.evaluation.grader import Grader
+from vlm_grpo.families import family_from_pretrained
+from vlm_grpo.ranks import Ranks
+from vlm_grpo.records import Sampling
+from vlm_grpo.rollout.hf import TransformersEngine
+
+
+def run(folder, reward=varied, batch_prompts=1, seed=0, n=2):
+    family, grader = family_from_pretrained(folder), Grader([reward])
+    rows = Dataset.from_list([{"problem": f"Question {row}?", "solution": str(row)} for row in range(5)])
+    return validate(
+        ValidationSet("five", Examples(rows), n, 0.7, 0.9),
+        family=family,
+        engine=TransformersEngine(tiny.load(folder), family),
+        score=lambda rollouts: grader.score(rollouts, family.decode(rollouts), "original", 4),
+        sampling=Sampling(n=8, max_tokens=4, stop_ids=(), temperature=0),
+        ranks=Ranks(60),
+        seed=seed,
+        batch_prompts=batch_prompts,
+        keep_samples=2,
+    )
+
+
+def fails_on_row_four(solution, **_):
+    return [1 / (4 - int(gold)) for gold in solution]
+
+
+def main(rank, folder, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=3)
+    result, failure = run(folder), None
+    try:
+        run(folder, fails_on_row_four)
+    except RewardError as error:
+        failure = str(error)
+    reports = Ranks(60).gather({"metrics": result.metrics, "samples": len(result.samples), "failure": failure})
+    if rank == 0:
+        print(json.dumps(reports), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":  # forked, so that the imports are paid for once
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        pool.starmap(main, [(rank, *sys.argv[1:]) for rank in range(3)], chunksize=1)

@@ -1,0 +1,123 @@
+import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+from tests.evaluation.parrot import parrot
+from tests.launching import ROOT, flags, write_rows
+from vlm_grpo import cli
+
+
+@pytest.fixture
+def command(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    usual = {
+        "model_name_or_path": tiny_model(),
+        "dataset_name": write_rows(tmp_path, repeats=1),
+        "max_completion_length": 6,
+    }
+    return lambda **changes: cli.main(["eval", *flags(**{k: v for k, v in (usual | changes).items() if v is not None})])
+
+
+def completions(folder):
+    return [json.loads(line) for line in Path(folder, "completions.jsonl").read_text().splitlines()]
+
+
+def texts(folder):
+    return [line["completion"] for line in completions(folder)]
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def test_it_prints_the_interval_and_the_controls_and_saves_every_completion(command, tmp_path, capsys):
+    model = parrot("qwen2_vl", tmp_path, ["<answer>0</answer>", "<answer>1</answer>"])
+    assert command(model_name_or_path=model, num_generations=4) == 0
+    lines, (result,) = completions("eval/1"), summary("eval/1")["sets"].values()
+    assert len({(line["row"], line["sample"], line["images_shuffled"]) for line in lines}) == len(lines) == 4 * 4 * 2
+    right = [line["answer"] == line["solution"] for line in lines if not line["images_shuffled"]]
+    assert 0 < sum(right) / 16 == result["accuracy"]["mean"] == result["shuffled"]["mean"]
+    assert (summary("eval/1")["version"], result["commonest"]["mean"]) == (1, 0.25)
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("95% interval", "commonest answer", "images shuffled", "majority@4"))
+
+
+def test_the_seed_alone_decides_the_completions_and_only_pictured_rows_change_when_shuffled(command):
+    for changes in ({}, {"per_device_eval_batch_size": 1}, {"seed": 1}):
+        assert command(temperature=0.2, **changes) == 0
+    first = texts("eval/1")
+    assert first == texts("eval/2") != texts("eval/3")
+    assert [plain == shuffled for plain, shuffled in zip(first[:4], first[4:], strict=True)] == [False, True] * 2
+
+
+def test_an_adapters_folder_scores_as_its_merged_model(command, tiny_model):
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=64)
+    adapted = get_peft_model(tiny.load(tiny_model()), config)
+    adapted.save_pretrained("adapter")
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(tiny_model(), "merged"))
+    for model in ("adapter", "merged", tiny_model()):
+        assert command(model_name_or_path=model, shuffle_images=False) == 0
+    assert texts("eval/1") == texts("eval/2") != texts("eval/3")
+
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+def test_vllm_gives_the_greedy_completions_that_transformers_gives(command):
+    assert command() == command(use_vllm=True) == 0
+    assert texts("eval/1") == texts("eval/2")
+    assert Path("eval/2/vllm.log").exists()
+
+
+def test_a_recipe_gives_its_prompts_rewards_and_sampling_and_flags_win(command):
+    sets = ["aime=train.json", "other=train.json"]
+    recipe = {"config": ROOT / "launch/math_curriculum.yaml", "use_vllm": False, "shuffle_images": False}
+    assert command(**recipe, dataset_name=sets) == command(**recipe, dataset_name=sets, num_generations=2) == 0
+    first, second = summary("eval/1"), summary("eval/2")
+    assert [(own["n"], own["temperature"]) for own in first["sets"].values()] == [(16, 0.7), (1, 0.7)]
+    assert [own["n"] for own in second["sets"].values()] == [2, 2]
+    assert first["flags"]["reward_funcs"] == ["boxed_math"] and "\\boxed" in first["flags"]["question_template"]
+
+
+def test_an_earlier_evaluation_is_replaced_only_when_asked(command, capsys):
+    assert command(output_dir="out") == 0
+    assert command(output_dir="out") == 1 and "--overwrite_output_dir" in capsys.readouterr().err
+    assert command(output_dir="out", overwrite_output_dir=True, shuffle_images=False) == 0
+    assert len(completions("out")) == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_name_or_path": None}, "No model was given"),
+        ({"dataset_name": None}, "No data was given"),
+        ({"config": "missing.yaml"}, "Cannot read the recipe"),
+        ({"reward_funcs": "some/reward-model"}, "only in training"),
+        ({"reward_weights": [1, 2]}, "a weight for each"),
+        ({"reward_funcs": "trance"}, "could grade no row"),
+        ({"num_generations": 4, "temperature": 0}, "would be equal"),
+        ({"max_prompt_length": 5}, "over max_prompt_length=5"),
+        ({"output_dir": "train.json/out"}, "Cannot make"),
+    ],
+)
+def test_a_mistake_gets_one_message(command, capsys, changes, message):
+    assert command(**changes) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_lacks_weights_is_not_scored(command, tiny_model, capsys):
+    path = Path(shutil.copytree(tiny_model(), "part"), "model.safetensors")
+    save_file({name: weight for name, weight in load_file(path).items() if "mlp" not in name}, path)
+    assert command(model_name_or_path="part") == 1
+    assert "Give a whole checkpoint" in capsys.readouterr().err
+
+
+def test_a_launcher_is_refused_since_every_rank_would_write_the_same_files(command, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert command() == 1 and "without a launcher" in capsys.readouterr().err

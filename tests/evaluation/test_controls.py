@@ -1,0 +1,90 @@
+import pytest
+from PIL import Image
+
+from tests import tiny
+from vlm_grpo.data import Examples
+from vlm_grpo.evaluation import Policy, ValidationSet, evaluate
+from vlm_grpo.evaluation.controls import ShuffledImages
+from vlm_grpo.evaluation.results import describe
+from vlm_grpo.families import load_family
+from vlm_grpo.records import Completion, Rollout
+from vlm_grpo.rollout.hf import TransformersEngine
+
+
+class Scripted(TransformersEngine):
+    """A policy whose skill is known: `replies(prompt)` gives its completions."""
+
+    def generate(self, prompts, sampling, seeds):
+        encode = self.family.tokenizer.encode
+        return [Rollout(p, [Completion(encode(text), None, False) for text in self.replies(p)], 0) for p in prompts]
+
+
+@pytest.fixture(scope="module")
+def measure():
+    model, processor = tiny.build("qwen2_vl")
+    family = load_family(model.config, processor)
+
+    def measure(rows, replies, reward="math", n=1):
+        engine = Scripted(model, family)
+        engine.replies = replies
+        vset = ValidationSet("set", Examples(rows), n, 1.0, 1.0)
+        result = evaluate(Policy(model, family, 32, engine=engine), vset, [reward])
+        return result, describe(vset, result)
+
+    return measure
+
+
+def shade(value, size=(56, 56)):
+    return Image.new("RGB", size, (value,) * 3)
+
+
+def shades(count):
+    return [{"prompt": f"Which shade is {row}?", "images": [shade(row)], "solution": str(row)} for row in range(count)]
+
+
+def questions(*golds):
+    return [{"problem": "How much?", "solution": gold} for gold in golds]
+
+
+def test_a_policy_that_reads_the_picture_fails_when_it_gets_another(measure):
+    result, text = measure(shades(12), lambda prompt: [f"<answer>{prompt.images[0].getpixel((0, 0))[0]}</answer>"])
+    assert (result.accuracy.mean, result.shuffled.mean, result.commonest.mean) == (1, 0, 1 / 12)
+    assert "The model uses the images." in text and "constant answer" not in text
+
+
+def test_a_policy_that_reads_the_answer_off_the_question_is_shown_up(measure):
+    result, text = measure(shades(12), lambda prompt: [f"<answer>{prompt.example.problem[15:-1]}</answer>"])
+    assert (result.accuracy.mean, result.shuffled.mean, result.picture_gain.mean) == (1, 1, 0)
+    assert "No clear sign that the model uses the images." in text
+
+
+@pytest.mark.parametrize("reward", ["math", "boxed_math"])
+def test_the_commonest_answer_counts_equal_golds_together_in_the_rewards_own_form(measure, reward):
+    rows = questions("2", "2", "2", "0.5", "0.5", "1/2", "\\frac{1}{2}", "7")
+    result, text = measure(rows, lambda _: ["\\boxed{7}"], reward)
+    assert (result.commonest_answer, result.commonest.mean, result.accuracy.mean) == ("0.5", 0.5, 1 / 8)
+    assert result.shuffled is None and "not clearly better than one constant answer" in text
+
+
+def test_a_reward_with_a_form_of_its_own_still_gets_that_control(measure):
+    def hashes(completions, solution, **_):
+        return [float(turns[0]["content"] == f"#### {gold}") for turns, gold in zip(completions, solution, strict=True)]
+
+    result, _ = measure(questions("1", "1", "1", "2"), lambda _: ["#### 2"], hashes)
+    assert (result.accuracy.mean, result.commonest.mean) == (0.25, 0.75)
+
+
+def test_equal_answers_vote_together_however_written(measure):
+    replies = [f"<answer>{answer}</answer>" for answer in ("1/2", "0.5", "\\frac{2}{4}", "3", "3")]
+    right, wrong = (measure(questions(gold), lambda _: replies, n=5)[0].metrics for gold in ("1/2", "3"))
+    assert (right["majority@5"], wrong["majority@5"], wrong["pass@5"]) == (1, 0, 1)
+
+
+def test_every_pictured_row_gets_anothers_images_in_its_own_number_and_sizes():
+    counts = [1, 2, 0, 1, 2, 3, 1]
+    rows = [{"prompt": "?", "images": [shade(row, (30 + row, 40))] * count} for row, count in enumerate(counts)]
+    shuffled = ShuffledImages(Examples(rows), dict(enumerate(counts)), seed=0)
+    for row, count in enumerate(counts):
+        assert [image.size for image in shuffled[row].images] == [(30 + row, 40)] * count
+        for donor in {image.getpixel((0, 0))[0] for image in shuffled[row].images}:
+            assert donor != row and counts[donor] in ([count] if count < 3 else [1, 2])
