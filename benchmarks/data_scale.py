@@ -3,7 +3,9 @@
 python benchmarks/data_scale.py
 
 Each figure comes from a new process, first with an empty cache and then with a full one. Time is CPU time from after
-the imports to 16 decoded rows, and memory is the process's peak resident size.
+the imports to 16 decoded rows. Memory is the peak of the process's own pages, sampled every 10 ms. "Resident" adds
+the mapped files, which the kernel takes back at will. The smaller run of a pair is made before and after the larger,
+and averaged, so that a drift in the machine's speed cancels.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +32,8 @@ GROUP = 100  # rows in a Parquet row group, as the hub writes image data
 @dataclass(frozen=True)
 class Cost:
     seconds: float
-    megabytes: float
+    own_mb: float
+    resident_mb: float
 
 
 def main() -> None:
@@ -40,13 +44,17 @@ def main() -> None:
     args = parser.parse_args()
     if args.child:
         return first_batch(args.child)
-    print("| data | rows | file MB | first start, s | later start, s | peak MB |\n|---|---|---|---|---|---|")
+    print(
+        "| data | rows | file MB | first start, s | later start, s | own MB | resident MB |\n|---|---|---|---|---|---|---|"
+    )
     ratios = []
     for kind in ("jsonl", "parquet"):
-        small, large = (measure(kind, rows, side=8) for rows in (args.rows, 10 * args.rows))
-        ratios.append(f"{kind}: 10x the rows take {large.seconds / small.seconds:.1f}x the time")
-    small, large = (measure("parquet", args.image_rows, side) for side in (58, 183))
-    ratios.append(f"parquet: 10x the image bytes take {large.megabytes / small.megabytes:.2f}x the memory")
+        before, large, after = (measure(kind, rows, side=8) for rows in (args.rows, 10 * args.rows, args.rows))
+        ratios.append(f"{kind}: 10x the rows take {2 * large.seconds / (before.seconds + after.seconds):.1f}x the time")
+    before, large, after = (measure("parquet", args.image_rows, side) for side in (58, 183, 58))
+    growth = 2 * large.own_mb / (before.own_mb + after.own_mb)
+    growth = 2 * large.own_mb / (before.own_mb + after.own_mb)
+    ratios.append(f"parquet: 10x the image bytes take {growth:.2f}x the memory")
     print("", *ratios, sep="\n")
 
 
@@ -58,10 +66,8 @@ def measure(kind: str, rows: int, side: int) -> Cost:
         runs = [subprocess.run(command, env=env, capture_output=True, check=True) for _ in range(2)]
         cold, warm = (Cost(*json.loads(run.stdout)) for run in runs)
         size = path.stat().st_size / 1e6
-    print(
-        f"| {kind} | {rows:,} | {size:,.0f} | {cold.seconds:.1f} | {warm.seconds:.1f} | {cold.megabytes:.0f} |",
-        flush=True,
-    )
+    times, memory = f"{cold.seconds:.1f} | {warm.seconds:.1f}", f"{cold.own_mb:.0f} | {cold.resident_mb:.0f}"
+    print(f"| {kind} | {rows:,} | {size:,.0f} | {times} | {memory} |", flush=True)
     return cold
 
 
@@ -94,16 +100,27 @@ def write_table(path: Path, rows: int, side: int) -> None:
             writer.write_table(group(start))
 
 
+def megabytes(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
 def first_batch(path: str) -> None:
     from vlm_grpo.data import Examples, load_rows
 
+    samples = [megabytes("RssAnon")]
+
+    def watch() -> None:
+        while True:
+            time.sleep(0.01)
+            samples.append(megabytes("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
     start = time.process_time()
     examples = Examples(load_rows(path))
     batch = [examples[index] for index in random.sample(range(len(examples)), BATCH)]
     assert all(example.images for example in batch)
-    # Not ru_maxrss, which a child inherits from its parent.
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    print(json.dumps([time.process_time() - start, int(peak.split()[1]) / 1024]))
+    print(json.dumps([time.process_time() - start, max(samples), megabytes("VmHWM")]))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from vlm_grpo.records import Example
 from vlm_grpo.rewards import resolve_reward
 
 MODEL_FLAGS = ("max_prompt_length", "min_pixels", "max_pixels", "chat_template_kwargs")
+UNSET = object()  # not None, which in a recipe lifts a limit
 
 
 def main(argv: list[str]) -> int:
@@ -66,14 +67,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--model_name_or_path", help="Measure the prompts with this model's processor. No weights are loaded.")
     add("--trust_remote_code", nargs="?", const=True, default=False, type=truth, help="As in training.")
     for name in MODEL_FLAGS:
-        add(f"--{name}", type=json.loads if name.endswith("kwargs") else int, help="As in training.")
+        add(f"--{name}", type=json.loads if name.endswith("kwargs") else int, default=UNSET, help="As in training.")
     args = parser.parse_args(argv)
     if args.config:
         parser.set_defaults(**{key: value for key, value in _read_recipe(args.config).items() if key in vars(args)})
         args = parser.parse_args(argv)
     if isinstance(args.reward_funcs, str):
         args.reward_funcs = [args.reward_funcs]
-    given = [name for name in MODEL_FLAGS if getattr(args, name) is not None]
+    given = [name for name in MODEL_FLAGS if getattr(args, name) is not UNSET]
     if given and not args.model_name_or_path and not args.config:
         raise ConfigError(f"--{given[0]} concerns a model's prompts. Pass --model_name_or_path too.")
     return args
@@ -93,7 +94,7 @@ def _prompt_length(args: argparse.Namespace) -> Callable[[Example], int]:
     from vlm_grpo.families import family_from_pretrained
     from vlm_grpo.training.config import VLMGRPOConfig
 
-    given = {name: getattr(args, name) for name in MODEL_FLAGS if getattr(args, name) is not None}
+    given = {name: getattr(args, name) for name in MODEL_FLAGS if getattr(args, name) is not UNSET}
     limits = {name: getattr(VLMGRPOConfig, name) for name in MODEL_FLAGS} | given
     family = family_from_pretrained(args.model_name_or_path, trust_remote_code=args.trust_remote_code, **limits)
     return lambda example: len(family.encode(example).ids)

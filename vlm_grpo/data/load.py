@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 def load_rows(source: Any, *, split: str | None = None, config: str | None = None, **options: Any) -> Dataset:
     """A source, or a list of them, as canonical rows. `options` are fields of `DataArguments`."""
     named = {"dataset_train_split": split, "dataset_config": config}
-    return load_train_set(DataArguments(source, **{name: value for name, value in named.items() if value}, **options))
+    options |= {name: value for name, value in named.items() if value}
+    return load_train_set(DataArguments(source, **options))
 
 
 def load_train_set(args: DataArguments) -> Dataset:

@@ -63,7 +63,8 @@ class Reading:
             raise DataError(f"it cannot be read ({error}). Save or copy it again.") from error
 
     def _check_flags(self) -> None:
-        missing, columns = self._named() if self.flags_must_apply else [], ()
+        missing = self._named() if self.flags_must_apply else []
+        columns: tuple[str, ...] = ()
         for shard in self.shards:
             if not missing:
                 return
