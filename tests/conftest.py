@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -26,3 +27,7 @@ def private_row_cache(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("datasets")
     os.environ["HF_DATASETS_CACHE"], datasets.config.HF_DATASETS_CACHE = str(folder), folder
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every `train()` collects garbage, which takes half a second if it has to walk the libraries too

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ VERSION = 1
 MANIFEST = "vlm_grpo.json"
 STAGING = ".saving"  # in output_dir; a checkpoint is written here, then renamed into place
 MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "adapter_config.json")
+
+Writer = Callable[[Path], None]
 
 
 def find_checkpoint(request: str | os.PathLike | bool | None, output_dir: Path, overwrite: bool) -> Path | None:
@@ -62,21 +64,32 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     return manifest
 
 
-@contextmanager
-def staged(checkpoint: Path, ranks: Ranks, **facts: Any) -> Iterator[Path]:
-    """Yields a folder for all ranks to fill, which then becomes `checkpoint` in one rename."""
+def write_checkpoint(
+    checkpoint: Path, ranks: Ranks, write_shared: Writer, write_own: Writer, facts: dict[str, Any]
+) -> None:
+    """Both writers fill a staging folder, which becomes `checkpoint` in one rename.
+
+    `write_shared` may wait for other ranks, so if it fails on one, it is the watchdog that ends the rest.
+    """
     folder = checkpoint.parent / STAGING / checkpoint.name
+    with ranks.together(), _explained(checkpoint):
+        folder.mkdir(parents=True, exist_ok=True)
+    with _explained(checkpoint):
+        write_shared(folder)
+    with ranks.together(), _explained(checkpoint):
+        write_own(folder)
+    with ranks.together(), _explained(checkpoint):
+        if ranks.is_main:
+            _publish(folder, checkpoint, {"version": VERSION, "ranks": ranks.size, **facts})
+
+
+@contextmanager
+def _explained(checkpoint: Path) -> Iterator[None]:
     try:
-        with ranks.together():
-            folder.mkdir(parents=True, exist_ok=True)
-        yield folder
-        ranks.gather(None)  # every rank has written its files
-        with ranks.together():
-            if ranks.is_main:
-                _publish(folder, checkpoint, {"version": VERSION, "ranks": ranks.size, **facts})
+        yield
     except (OSError, RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as a RuntimeError
         free = shutil.disk_usage(checkpoint.parent).free
-        shutil.rmtree(folder.parent, ignore_errors=True)
+        shutil.rmtree(checkpoint.parent / STAGING, ignore_errors=True)
         raise CheckpointError(
             f"Could not write {checkpoint}, with {free / 1e9:.1f} GB free on its disk: {error}. Earlier checkpoints "
             "are intact. Make room, or lower save_total_limit, and go on with --resume_from_checkpoint auto."

@@ -1,11 +1,14 @@
 """What `vlm-grpo train` does: the cheap checks, then the model, the run and the report."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from transformers import IntervalStrategy
+from transformers.utils import logging as transformers_logging
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from vlm_grpo.data import DataArguments, Examples, drop_bad_rows, load_eval_sets, load_train_set
@@ -33,13 +36,15 @@ FLAG_GROUPS = (ModelConfig, DataArguments, RewardArguments, VLMGRPOConfig)
 
 
 def train(model: ModelConfig, data: DataArguments, rewards: RewardArguments, args: VLMGRPOConfig) -> int:
-    trainer = build_trainer(model, data, rewards, args)
-    trainer.train()
-    if trainer.stopping.terminated:
-        summary = f"Stopped by SIGTERM at step {trainer.state.global_step}. Go on with --resume_from_checkpoint auto."
-    else:
-        trainer.save_model()
-        summary = f"Model: {args.output_dir}"
+    with _library_bars(shown=args.process_index == 0):
+        trainer = build_trainer(model, data, rewards, args)
+    with _library_bars(shown=False):
+        trainer.train()
+        if trainer.stopping.terminated:
+            summary = f"SIGTERM stopped the run at step {trainer.state.global_step}. Use --resume_from_checkpoint auto."
+        else:
+            trainer.save_model()
+            summary = f"Model: {args.output_dir}"
     if trainer.ranks.is_main:
         print(f"{summary}\nReport: {write_report([Path(args.output_dir)])}", file=sys.stderr)
     return TERMINATED if trainer.stopping.terminated else 0
@@ -90,3 +95,16 @@ def _screened(rows: Any, family: Family, data: DataArguments, args: VLMGRPOConfi
     with ranks.together():
         family.encode(Examples(rows, args.prompt_style)[0])
     return rows
+
+
+@contextmanager
+def _library_bars(shown: bool) -> Iterator[None]:
+    """Transformers draws a bar on every rank for each load and each save."""
+    hide = not shown and transformers_logging.is_progress_bar_enabled()
+    if hide:
+        transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            transformers_logging.enable_progress_bar()

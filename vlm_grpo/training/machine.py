@@ -1,6 +1,7 @@
 """Defaults that depend on the machine, for both trainers."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ DS_CONFIGS = Path(__file__).parents[1] / "ds_configs"
 def fit_to_machine(args: Any) -> None:
     """Call before `TrainingArguments.__post_init__`, which sets up the devices."""
     on_gpu = torch.cuda.is_available() and not args.use_cpu
+    args.dataloader_pin_memory = args.dataloader_pin_memory and on_gpu
     if args.bf16 is None:
         args.bf16 = on_gpu and not args.fp16 and torch.cuda.is_bf16_supported()
     if isinstance(args.deepspeed, str) and not args.deepspeed.startswith("{"):
@@ -22,6 +24,10 @@ def fit_to_machine(args: Any) -> None:
     with_deepspeed = bool(args.deepspeed) or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
     if with_deepspeed and args.use_cpu:
         raise ConfigError("use_cpu would silently turn DeepSpeed off. Drop it: with no GPU, ZeRO runs on the CPU.")
+    if with_deepspeed:  # it calls these old names for every parameter, and each call prints a warning
+        warnings.filterwarnings(
+            "ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated"
+        )
     if not on_gpu and (with_deepspeed or int(os.environ.get("WORLD_SIZE", 1)) > 1):
         args.ddp_backend = args.ddp_backend or "gloo"
         args.use_cpu = not with_deepspeed  # without it, CPU processes would each train alone

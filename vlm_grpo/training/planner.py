@@ -79,9 +79,9 @@ class Planner:
 
     def _run(self, stage: str, model: Any, bare: Any, groups: list[Rows]) -> Iterator[tuple[MicroBatch, TokenScores]]:
         for batch in self.passes.micro_batches(groups):
-            with self.meter.stage(stage), torch.no_grad(), self.trainer.accelerator.autocast():
-                with self.passes.scores(model, bare, batch) as scores:
-                    self.meter.tokens[stage] += self.passes.tokens(batch)
+            autocast = self.trainer.accelerator.autocast()
+            with self.meter.stage(stage), torch.no_grad(), autocast, self.passes.scores(model, bare, batch) as scores:
+                self.meter.tokens[stage] += self.passes.tokens(batch)
             yield batch, scores
 
     @contextmanager

@@ -73,7 +73,7 @@ def rewards_own_metrics(pending: dict[str, list[float]], ranks: Ranks) -> dict[s
 def fill_completions_table(
     table: dict[str, Any], groups: Sequence[Group], extras: dict[str, list[Any]], with_images: bool, ranks: Ranks
 ) -> None:
-    """Fill the table that TRL prints and uploads under `log_completions`. `groups` are in the order they were scored."""
+    """Fill the table that TRL prints and uploads under `log_completions`. `groups` are in scoring order."""
     rows = [
         {
             "prompt": group.example.prompt,

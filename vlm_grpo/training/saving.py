@@ -16,6 +16,7 @@ from vlm_grpo.errors import CheckpointError
 from vlm_grpo.ranks import Ranks
 from vlm_grpo.training import checkpoints
 from vlm_grpo.training.progress_state import load_progress, save_progress
+from vlm_grpo.training.reloading import ReloadingTrainer
 from vlm_grpo.training.rollouts import RolloutLoop
 from vlm_grpo.training.updates import Update
 
@@ -30,7 +31,7 @@ def overridden(target: Any, **values: Any) -> Iterator[None]:
         vars(target).update(before)
 
 
-class SavingTrainer(GRPOTrainer):
+class SavingTrainer(ReloadingTrainer, GRPOTrainer):
     """`GRPOTrainer` with checkpoints that appear whole, and that also hold the data order and unused rollouts."""
 
     ranks: Ranks
@@ -82,17 +83,23 @@ class SavingTrainer(GRPOTrainer):
         self._rollouts.settle()
         args, state = self.args, self.state
         checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{state.global_step}")
-        with checkpoints.staged(checkpoint, self.ranks, resumable=not args.save_only_model, **self._layout()) as folder:
+
+        def write_shared(folder: Path) -> None:
             with overridden(self, _staging=folder.parent), overridden(args, save_total_limit=None, push_to_hub=False):
-                super()._save_checkpoint(model, trial)
+                GRPOTrainer._save_checkpoint(self, model, trial)
+
+        def write_own(folder: Path) -> None:
             if state.best_global_step == state.global_step:
-                state.best_model_checkpoint = str(checkpoint)
+                state.best_model_checkpoint = str(checkpoint)  # not the staging folder, which the parent wrote down
             if args.should_save:
                 state.save_to_json(folder / TRAINER_STATE_NAME)
             if not args.save_only_model:
                 save_progress(folder, self._rollouts, self._updates)
                 if args.sync_ref_model:
                     self._reference_state(folder, load=False)
+
+        facts = {"resumable": not args.save_only_model, **self._layout()}
+        checkpoints.write_checkpoint(checkpoint, self.ranks, write_shared, write_own, facts)
         if args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
         if args.should_save:  # only now, so that a failed save never costs an earlier one

@@ -1,4 +1,4 @@
-"""`VLMGRPOTrainer`: TRL's GRPO loss on rollouts that are drawn, scored and passed through the model a group at a time."""
+"""`VLMGRPOTrainer`: TRL's GRPO loss on rollouts that are drawn, scored and trained a group at a time."""
 
 import os
 from collections import deque
@@ -98,7 +98,7 @@ class VLMGRPOTrainer(SavingTrainer):
     # ---- the run
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
-        """`resume_from_checkpoint` is a folder, or "auto" (or True) for the newest whole one. It defaults to the flag."""
+        """`resume_from_checkpoint` is a folder, or "auto" (or True) for the newest whole one. None is the flag."""
         args = self.args
         self._choose_checkpoint(
             args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint

@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+from tests.launching import flags, logged, write_rows
+from vlm_grpo.cli import main
+from vlm_grpo.runlog import read_events
+
+
+@pytest.fixture
+def command(tiny_model, tmp_path):
+    data = write_rows(tmp_path)
+    settings = {"max_steps": 2, "max_completion_length": 4, "output_dir": tmp_path / "out"}
+    return ["train", *flags(model_name_or_path=tiny_model(), dataset_name=data, **settings)]
+
+
+def test_a_recipe_gives_flags_and_the_command_line_wins(command, tmp_path, capsys):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("learning_rate: 1e-3\nreward_funcs: count\nmax_steps: 50\neval_sampling: {held: {n: 2}}\n")
+    assert main([*command, f"--config={recipe}", "--eval_dataset_name", f"held={tmp_path / 'train.json'}"]) == 0
+    out = tmp_path / "out"
+    assert logged(out / "checkpoint-2", "learning_rate")[0] == 1e-3
+    assert len(logged(out / "checkpoint-2", "rewards/count/mean")) == 2
+    assert [event.step for event in read_events(out) if "eval_held/pass@2" in event.data] == [0, 2]
+    assert type(tiny.load(out)).__name__ == "Qwen2VLForConditionalGeneration"
+    assert str(out / "report.html") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--max_prompt_length", "100"], "Row 0 of"),
+        (["--per_device_train_batch_size", "6"], "Use --per_device_train_batch_size 8"),
+        (["--learning_rat", "1"], "no flag --learning_rat. Did you mean learning_rate"),
+        (["--max_steps", "many"], "invalid int value"),
+        (["--reward_funcs", "maths"], "no reward named 'maths'"),
+        (["--model_name_or_path", "/no/such/model"], "Cannot load the model"),
+        (["--config", "absent.yaml"], "Cannot read the recipe"),
+        (["--eval_strategy", "steps"], "--eval_dataset_name"),
+        (["--use_vllm", "true", "--vllm_device", "3"], "GPU"),
+        (["--use_liger_kernel"], "not supported"),
+    ],
+)
+def test_a_mistake_is_one_message_before_the_model_is_loaded(command, capsys, extra, message):
+    assert main([*command, *extra]) == 1
+    error = capsys.readouterr().err.split("Writing model shards")[-1]
+    assert message in error and "Traceback" not in error and "Loading weights" not in error
+
+
+def test_a_missing_image_or_a_long_prompt_stops_the_run_unless_rows_may_be_skipped(command, tmp_path, capsys):
+    rows = json.loads((tmp_path / "train.json").read_text())
+    rows[1]["problem"] *= 40
+    (tmp_path / "train.json").write_text(json.dumps(rows))
+    (tmp_path / "4_0.png").unlink()
+    assert main(command) == 1 and "4_0.png" in capsys.readouterr().err
+    assert main([*command, "--skip_bad_rows", "--max_prompt_length", "300"]) == 0
+    listed = capsys.readouterr().err
+    assert "4_0.png" in listed and "over max_prompt_length=300" in listed
+
+
+def test_the_help_puts_the_main_flags_first(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = capsys.readouterr().out
+    assert (
+        text.index("--dataset_name")
+        < text.index("--use_vllm")
+        < text.index("all other flags")
+        < text.index("--adam_beta1")
+    )
+
+
+def test_the_package_its_help_and_the_rewards_import_no_torch():
+    script = "import sys, vlm_grpo.cli, vlm_grpo.rewards\ntry: vlm_grpo.cli.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
+    assert "train" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout

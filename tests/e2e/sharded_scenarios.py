@@ -1,0 +1,101 @@
+"""Run on two ranks by test_sharded.py: several short trainings in one launch, which costs more than they do."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState
+from transformers import TrainerCallback
+
+from tests.training.fixtures import GROUP, fixed_rollouts, stock_rows
+from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
+from vlm_grpo.errors import VLMGRPOError
+
+# Unshuffled, rank 0 gets the even places: four prompts with images. Rank 1 gets text alone.
+ROWS = [1, 2, 0, 2, 3, 2, 1, 2]
+COMMON = {
+    "num_generations": GROUP,
+    "max_completion_length": 12,
+    "max_steps": 2,
+    "learning_rate": 0.05,
+    "optim": "sgd",
+    "max_grad_norm": 0.0,
+    "shuffle_dataset": False,
+    "save_strategy": "no",
+    "bf16": False,
+}
+# Name: (DeepSpeed config, flags that stock has too, flags of ours)
+PARITY = {
+    "budget": ("zero3", {"loss_type": "grpo", "beta": 0.3, "entropy_coef": 0.1}, {"max_tokens_per_micro_batch": 70}),
+    "idle_rank": ("zero3", {"loss_type": "bnpo"}, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}),
+    "padded_offload": ("zero3_offload", {"beta": 0.3}, {"share_prompt": False, "max_tokens_per_micro_batch": 400}),
+    "zero2": ("zero2", {"loss_type": "dr_grpo"}, {"max_tokens_per_micro_batch": 150}),
+}
+
+
+def reward(completion_ids, row, log_metric, **_):
+    """No signal in the text rows, so with no KL rank 1 has next to nothing to do."""
+    if 0 in row:
+        log_metric("seen_by_one_rank", 5.0)
+    return [0.0 if number == 2 else sum(ids) % 7 / 7 for ids, number in zip(completion_ids, row, strict=True)]
+
+
+def build(model, folder, config, rollout_func=fixed_rollouts, reward=reward, **flags):
+    AcceleratorState._reset_state()
+    args = VLMGRPOConfig(str(folder), deepspeed=config, **COMMON | {"per_device_train_batch_size": 4 * GROUP} | flags)
+    return VLMGRPOTrainer(model, reward, args, stock_rows(rows=ROWS), rollout_func=rollout_func)
+
+
+def share_held(model):
+    weights = list(model.parameters())
+    held = sum(weight.ds_tensor.numel() if hasattr(weight, "ds_tensor") else weight.numel() for weight in weights)
+    return held / sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)
+
+
+def finish(trainer):
+    trainer.train()
+    trainer.save_model()
+    return {
+        "log": trainer.state.log_history[:-1],
+        "steps": trainer.model_wrapped.global_steps,
+        "held": [share_held(model) for model in (trainer.model, trainer.ref_model) if model is not None],
+        "tokens": trainer.meter.tokens["policy"],
+    }
+
+
+def failure(trainer):
+    try:
+        trainer.train()
+    except VLMGRPOError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def main(model, folder):
+    results = {name: finish(build(model, folder / name, config, **a | b)) for name, (config, a, b) in PARITY.items()}
+    sampled = {"rollout_func": None, "freeze_vision_tower": True, "beta": 0.1, "dynamic_sampling_rounds": 1}
+    results["sampled"] = finish(build(model, folder / "sampled", "zero3", **sampled))
+    results["frozen"] = finish(build(model, folder / "frozen", "zero3", freeze_vision_tower=True, beta=0.1))
+
+    trainer = build(
+        model, folder / "non_finite", "zero3", max_steps=9, optim="adamw_torch", save_strategy="steps", save_steps=1
+    )
+    poisoned = lambda: trainer.ranks.rank == 1 and trainer.state.global_step > 0  # noqa: E731
+    trainer.passes.policy.lm_head.weight.register_hook(lambda gradient: gradient * (math.nan if poisoned() else 1.0))
+    results["non_finite"] = failure(trainer)
+
+    class FillDisk(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2 and args.process_index == 1:
+                (staging := folder / "full" / ".saving" / "checkpoint-2").mkdir(parents=True, exist_ok=True)
+                (staging / "progress_1.pt").symlink_to("/dev/full")
+
+    trainer = build(model, folder / "full", "zero3", save_strategy="steps", save_steps=1, save_total_limit=1)
+    trainer.add_callback(FillDisk())
+    results["full"] = failure(trainer)
+    (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
