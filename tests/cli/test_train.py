@@ -74,5 +74,6 @@ def test_the_help_puts_the_main_flags_first(capsys):
 
 
 def test_the_package_its_help_and_the_rewards_import_no_torch():
-    script = "import sys, vlm_grpo.cli, vlm_grpo.rewards\ntry: vlm_grpo.cli.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
+    script = "import sys, vlm_grpo.cli, vlm_grpo.rewards\n"
+    script += "try: vlm_grpo.cli.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
     assert "train" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout

@@ -1,4 +1,4 @@
-"""What we borrow from TRL and Transformers beyond their public interface. A new release must be checked against these."""
+"""What we borrow from TRL and Transformers beyond their public interface. Check a new release against it."""
 
 import inspect
 
@@ -8,7 +8,6 @@ from trl import GRPOTrainer
 from trl.trainer.utils import get_peak_flops
 
 from vlm_grpo import VLMGRPOTrainer
-from vlm_grpo.training.saving import SavingTrainer
 
 
 def names(function):
@@ -17,7 +16,7 @@ def names(function):
 
 OVERRIDDEN = [
     name
-    for cls in (VLMGRPOTrainer, SavingTrainer)
+    for cls in VLMGRPOTrainer.__mro__[: VLMGRPOTrainer.__mro__.index(GRPOTrainer)]
     for name, value in vars(cls).items()
     if inspect.isfunction(value) and hasattr(GRPOTrainer, name) and name != "_get_per_token_logps_and_entropies"
 ]

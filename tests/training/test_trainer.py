@@ -60,9 +60,9 @@ def test_a_tiny_qwen2_vl_learns_an_answer_that_only_the_image_gives(tiny_model, 
     others = sorted(set(range(len(tokenizer))) - set(tokenizer("rbgyk")["input_ids"]))
     args = VLMGRPOConfig(
         str(tmp_path),
-        max_steps=25,
-        learning_rate=1e-3,
-        per_device_train_batch_size=32,
+        max_steps=20,
+        learning_rate=2e-4,
+        per_device_train_batch_size=64,
         max_completion_length=1,
         generation_kwargs={"suppress_tokens": others},
         gradient_checkpointing=False,

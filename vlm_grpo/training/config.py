@@ -9,6 +9,7 @@ from vlm_grpo.data import PromptStyle
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.training.config_checks import check_batch, check_config
 from vlm_grpo.training.machine import fit_to_machine
+from vlm_grpo.training.watchdog import RANK_TIMEOUT
 
 
 def flag(default: Any, text: str, **metadata: Any) -> Any:
@@ -70,7 +71,7 @@ class VLMGRPOConfig(GRPOConfig):
     resume_from_checkpoint: str | None = flag(None, "A checkpoint's folder, or `auto` for the newest whole one.")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir, its checkpoints included.")
     max_skipped_updates: int = flag(3, "Non-finite gradients in a row before the run saves and stops.")
-    rank_timeout: float = flag(300.0, "Seconds without a sign of life from a rank before the others exit.")
+    rank_timeout: float = flag(RANK_TIMEOUT, "Seconds without a sign of life from a rank before the others exit.")
 
     def __post_init__(self) -> None:
         fit_to_machine(self)

@@ -28,15 +28,16 @@ from vlm_grpo.training.machine import default_attention
 from vlm_grpo.training.meter import StepMeter
 from vlm_grpo.training.passes import MicroBatch, Passes, note_old_logps
 from vlm_grpo.training.planner import Planner
+from vlm_grpo.training.resuming import ResumingTrainer
 from vlm_grpo.training.rollouts import RolloutLoop
-from vlm_grpo.training.saving import SavingTrainer, overridden
+from vlm_grpo.training.saving import overridden
 from vlm_grpo.training.scorer import Scorer, resolve_rewards
 from vlm_grpo.training.updates import Update
 from vlm_grpo.training.validation import run_validation
 from vlm_grpo.training.watchdog import watchdog
 
 
-class VLMGRPOTrainer(SavingTrainer):
+class VLMGRPOTrainer(ResumingTrainer):
     """`GRPOTrainer` for vision-language models, with the same arguments. Rewards may also be given by name."""
 
     args: VLMGRPOConfig
@@ -100,9 +101,7 @@ class VLMGRPOTrainer(SavingTrainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
         """`resume_from_checkpoint` is a folder, or "auto" (or True) for the newest whole one. None is the flag."""
         args = self.args
-        self._choose_checkpoint(
-            args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        )
+        checkpoint = self._choose_checkpoint(resume_from_checkpoint)
         sampler = sources.prompt_sampler(self.examples, args)
         feed = PromptFeed(self.examples, sampler, self.family, self.ranks, args.seed, args.dataloader_num_workers)
         self._rollouts = RolloutLoop(feed, self.engine, training_sampling(self), self.scorer.score, args, self.meter)
@@ -112,9 +111,9 @@ class VLMGRPOTrainer(SavingTrainer):
             run.callback(self.engine.close)
             run.enter_context(watchdog(self.ranks, args.rank_timeout))
             run.enter_context(self.stopping.watching())
-            run.enter_context(overridden(args, eval_on_start=args.eval_on_start and not self.resumed_from))
+            run.enter_context(overridden(args, eval_on_start=args.eval_on_start and not checkpoint))
             try:
-                return super().train(self.resumed_from and str(self.resumed_from), trial, ignore_keys_for_eval)
+                return super().train(checkpoint, trial, ignore_keys_for_eval)
             except EngineError:
                 self._save_after_engine_failure(trial)
                 raise
@@ -255,9 +254,6 @@ class VLMGRPOTrainer(SavingTrainer):
             )
         self._pending_extra_logs.clear()
         self.notify("on_rollouts", groups=groups)
-
-    def _send_telemetry(self) -> None:
-        """TRL reports each run to the Hub. Nothing is sent anywhere unless the user asks for it."""
 
 
 class _EndlessTicks(IterableDataset):

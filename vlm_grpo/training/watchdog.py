@@ -17,6 +17,7 @@ import torch.distributed as dist
 from vlm_grpo.errors import VLMGRPOError
 from vlm_grpo.ranks import Ranks
 
+RANK_TIMEOUT = 300.0  # seconds
 GRACE = 20.0  # seconds in which this rank may still raise, and clean up, by itself
 _runs = count()
 
