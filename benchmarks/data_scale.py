@@ -4,8 +4,8 @@ python benchmarks/data_scale.py
 
 Each figure comes from a new process, first with an empty cache and then with a full one. Time is CPU time from after
 the imports to 16 decoded rows. Memory is the peak of the process's own pages, sampled every 10 ms. "Resident" adds
-the mapped files, which the kernel takes back at will. The smaller run of a pair is made before and after the larger,
-and averaged, so that a drift in the machine's speed cancels.
+the mapped files, which the kernel takes back at will. The smaller case of a pair is repeated for as long as the larger
+runs, and averaged, so that both meet the same load on the machine.
 """
 
 import argparse
@@ -18,20 +18,23 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from statistics import mean
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
 BATCH = 16
-GROUP = 100  # rows in a Parquet row group, as the hub writes image data
+GROUP_BYTES = 8 * 2**20  # of images in a Parquet row group, which a reader must hold
 
 
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    later_seconds: float
     own_mb: float
     resident_mb: float
 
@@ -44,31 +47,41 @@ def main() -> None:
     args = parser.parse_args()
     if args.child:
         return first_batch(args.child)
-    print(
-        "| data | rows | file MB | first start, s | later start, s | own MB | resident MB |\n|---|---|---|---|---|---|---|"
-    )
+    print("| data | rows | file MB | first start, s | later start, s | own MB | resident MB |")
+    print("|---" * 7 + "|")
     ratios = []
     for kind in ("jsonl", "parquet"):
-        before, large, after = (measure(kind, rows, side=8) for rows in (args.rows, 10 * args.rows, args.rows))
-        ratios.append(f"{kind}: 10x the rows take {2 * large.seconds / (before.seconds + after.seconds):.1f}x the time")
-    before, large, after = (measure("parquet", args.image_rows, side) for side in (58, 183, 58))
-    growth = 2 * large.own_mb / (before.own_mb + after.own_mb)
-    growth = 2 * large.own_mb / (before.own_mb + after.own_mb)
-    ratios.append(f"parquet: 10x the image bytes take {growth:.2f}x the memory")
+        small, large = compare(kind, (args.rows, 8), (10 * args.rows, 8))
+        ratios.append(f"{kind}: 10x the rows take {large.seconds / small.seconds:.1f}x the time")
+    small, large = compare("parquet", (args.image_rows, 58), (args.image_rows, 183))
+    ratios.append(f"parquet: 10x the image bytes take {large.own_mb / small.own_mb:.2f}x the memory")
     print("", *ratios, sep="\n")
 
 
-def measure(kind: str, rows: int, side: int) -> Cost:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"train.{kind}")
-        (write_lines if kind == "jsonl" else write_table)(path, rows, side)
-        command, env = [sys.executable, __file__, "--child", str(path)], os.environ | {"HF_DATASETS_CACHE": folder}
-        runs = [subprocess.run(command, env=env, capture_output=True, check=True) for _ in range(2)]
-        cold, warm = (Cost(*json.loads(run.stdout)) for run in runs)
-        size = path.stat().st_size / 1e6
-    times, memory = f"{cold.seconds:.1f} | {warm.seconds:.1f}", f"{cold.own_mb:.0f} | {cold.resident_mb:.0f}"
-    print(f"| {kind} | {rows:,} | {size:,.0f} | {times} | {memory} |", flush=True)
-    return cold
+def compare(kind: str, *cases: tuple[int, int]) -> list[Cost]:
+    """The costs of a smaller and a larger case, each a count of rows and the side of their images."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
+        paths = [Path(folder, f"{name}.{kind}") for name in ("small", "large")]
+        for path, (rows, side) in zip(paths, cases, strict=True):
+            (write_lines if kind == "jsonl" else write_table)(path, rows, side)
+        large = pool.submit(measure, paths[1])
+        repeats = [measure(paths[0])]
+        while not large.done():
+            repeats.append(measure(paths[0]))
+        costs = [Cost(*map(mean, zip(*map(astuple, repeats), strict=True))), large.result()]
+        for path, (rows, _), cost in zip(paths, cases, costs, strict=True):
+            figures = f"{cost.seconds:.1f} | {cost.later_seconds:.1f} | {cost.own_mb:.0f} | {cost.resident_mb:.0f}"
+            print(f"| {kind} | {rows:,} | {path.stat().st_size / 1e6:,.0f} | {figures} |", flush=True)
+    return costs
+
+
+def measure(path: Path) -> Cost:
+    with tempfile.TemporaryDirectory() as cache:
+        command, env = [sys.executable, __file__, "--child", str(path)], os.environ | {"HF_DATASETS_CACHE": cache}
+        first, later = (
+            json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout) for _ in range(2)
+        )
+    return Cost(first[0], later[0], *first[1:])
 
 
 def noise(side: int) -> bytes:
@@ -91,12 +104,14 @@ def write_lines(path: Path, rows: int, side: int) -> None:
 
 
 def write_table(path: Path, rows: int, side: int) -> None:
+    step = min(GROUP_BYTES // len(noise(side)), 10_000)
+
     def group(start: int) -> pa.Table:
-        indices = range(start, min(start + GROUP, rows))
+        indices = range(start, min(start + step, rows))
         return pa.Table.from_pylist([{"image": {"bytes": noise(side)}, **text_columns(row)} for row in indices])
 
     with pq.ParquetWriter(path, group(0).schema) as writer:
-        for start in range(0, rows, GROUP):
+        for start in range(0, rows, step):
             writer.write_table(group(start))
 
 
