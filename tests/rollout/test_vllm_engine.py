@@ -18,7 +18,7 @@ pytestmark = needs_vllm
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    rig = Rig(*tiny.build("qwen2_vl"), tmp_path_factory.mktemp("engine"), max_images=2)
+    rig = Rig(*tiny.build("qwen2_vl"), tmp_path_factory.mktemp("engine"), max_pixels=50_000, max_images=2)
     rig.sync()
     yield rig
     rig.engine.close()
@@ -29,6 +29,10 @@ def test_log_probs_are_the_policys_with_no_one_and_two_images(rig):
     assert [rollout.prompt for rollout in rollouts] == rig.prompts
     assert [(len(rollout.completions), rollout.version) for rollout in rollouts] == [(2, rig.version)] * 4
     assert rig.gap(rollouts) < 1e-4
+
+
+def test_awkward_prompts_are_read_as_the_trainer_reads_them(rig):
+    assert rig.gap(rig.awkward_rollouts()) < 1e-4
 
 
 def test_a_change_to_the_tower_alone_shows_as_a_gap_until_it_is_synced(rig):

@@ -20,6 +20,7 @@ def check_follows_updates(rig):
         rig.update()
         sent.append(rig.sync())
         assert rig.gap() < 1e-4
+    assert not rig.family.has_tower or rig.gap(rig.awkward_rollouts()) < 1e-4
     return sent
 
 
@@ -45,7 +46,13 @@ def test_qwen3_vl_colocated_wakes_with_the_current_weights(tmp_path):
         rig.update()
         rollouts = rig.generate()  # with no sync, as validation may
         assert rollouts[0].version == rig.version and rig.gap(rollouts) < 1e-4
-    assert (tmp_path / "vllm.log").read_text().count("to fall asleep") == 4
+    assert (tmp_path / "vllm.log").read_text().count("to fall asleep") == 5
+
+
+def test_smolvlm_with_tiles_smaller_than_its_tower(tmp_path):
+    rig = Rig(*tiny.build("smolvlm2", vision={"image_size": 128}), tmp_path, max_pixels=32 * 32)
+    with closing(rig.engine):
+        check_follows_updates(rig)
 
 
 def test_smolvlm_with_tiled_images_falls_back_to_shared_memory_where_nccl_fails(tmp_path, monkeypatch, caplog):

@@ -106,5 +106,5 @@ def test_the_default_share_of_memory_follows_the_mode(tmp_path, mode, share):
 def test_the_context_is_widened_only_where_that_changes_no_value(tmp_path, rope_type, positions):
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"max_position_embeddings": 4096, "rope_parameters": {"rope_type": rope_type}}))
-    fit_config(tmp_path, "Qwen2ForCausalLM", tied=False, max_length=9000)
+    fit_config(tmp_path, "Qwen2ForCausalLM", tied=False, max_length=9000, vision={})
     assert json.loads(path.read_text())["max_position_embeddings"] == positions

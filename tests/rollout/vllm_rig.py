@@ -21,9 +21,9 @@ needs_vllm = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason
 
 
 class Rig:
-    def __init__(self, model, processor, log_dir, **settings):
+    def __init__(self, model, processor, log_dir, max_pixels=None, **settings):
         self.model, self.version = model.eval(), 0
-        self.family = load_family(model.config, processor)
+        self.family = load_family(model.config, processor, max_pixels=max_pixels)
         self.settings = VLLMSettings(**{"max_model_length": 512, "bucket_mb": 0.1, "log_dir": log_dir, **settings})
         self.engine = build_vllm_engine(self.settings, self.family, model, Ranks(), lambda: self.version)
         self.prompts = [self.family.encode(example) for example in tiny.mixed_examples(self.family.has_tower)]
@@ -45,6 +45,13 @@ class Rig:
 
     def generate(self, **sampling):
         return self.engine.generate(self.prompts, replace(self.sampling, **sampling), range(len(self.prompts)))
+
+    def awkward_rollouts(self):
+        """Images of extreme shapes, one image twice, and a question that spells out the placeholder."""
+        images = [[tiny.noise_image(0, size)] for size in [(1, 1), (3, 3), (900, 2), (3, 700), (333, 257)]]
+        question = f"Is {self.family.tokenizer.decode(self.family.banned_ids[:1])} a token?"
+        prompts = [self.family.encode(tiny.example(question, row)) for row in [*images, images[1] * 2, []]]
+        return self.engine.generate(prompts, self.sampling, range(len(prompts)))
 
     def gap(self, rollouts=None):
         """The largest difference, for any token, between the engine's log-prob and the policy's."""

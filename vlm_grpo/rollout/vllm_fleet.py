@@ -60,7 +60,7 @@ class Fleet:
                 arguments = llm_arguments(self.settings, process.folder.model, dtype, on_gpu=bool(gpus))
                 process.send("start", arguments, self.settings.sleep)
         self.wait()
-        self.folder = self.ranks.gather(self._process and self._process.folder)[self.owner]
+        self.folder = self.ranks.gather(self._process.folder if self._process else None)[self.owner]
 
     def can_use_nccl(self, device: torch.device) -> bool:
         """NCCL joins distinct GPUs only, which rules out a colocated engine."""

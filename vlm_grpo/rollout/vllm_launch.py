@@ -42,7 +42,7 @@ def engine_environment(settings: VLLMSettings, gpus: list[str], folder: Path) ->
     return defaults | inherited | fixed
 
 
-def fit_config(model_folder: Path, architecture: str, tied: bool, max_length: int) -> None:
+def fit_config(model_folder: Path, architecture: str, tied: bool, max_length: int, vision: dict[str, Any]) -> None:
     """Make the saved config say what the trainer's model really computes."""
     path = model_folder / "config.json"
     config = json.loads(path.read_text())
@@ -53,6 +53,8 @@ def fit_config(model_folder: Path, architecture: str, tied: bool, max_length: in
     # Transformers computes plain RoPE for any position; vLLM reads a table of this length.
     if (text.get("rope_parameters") or {}).get("rope_type") == "default" and "max_position_embeddings" in text:
         text["max_position_embeddings"] = max(text["max_position_embeddings"], max_length)
+    if vision:
+        config["vision_config"] |= vision
     config.pop("quantization_config", None)  # the weights arrive as plain floats
     path.write_text(json.dumps(config))
 

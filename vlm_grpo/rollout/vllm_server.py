@@ -62,8 +62,7 @@ class Server:
         asked = {rank: self.folder.take("requests", rank) for rank in ranks}
         for rank, requests in asked.items():
             for index, request in enumerate(requests):
-                self.engine.add_request(f"{rank}.{index}", self._render(request, sampling), _params(request, sampling))
-                self.folder.beat()
+                self._add(f"{rank}.{index}", request, sampling)
         drawn = {output.request_id: _completions(output, sampling) for output in self._run()}
         for rank, requests in asked.items():
             self.folder.put("completions", rank, [drawn[f"{rank}.{index}"] for index in range(len(requests))])
@@ -78,7 +77,9 @@ class Server:
             raise RuntimeError("vLLM could not reset its prefix cache")
         self.engine.reset_encoder_cache()
 
-    def _render(self, request: Request, sampling: Sampling) -> Any:
+    def _add(self, name: str, request: Request, sampling: Sampling) -> None:
+        from vllm.exceptions import VLLMClientError
+
         limit = self.engine.model_config.max_model_len
         if len(request.ids) + sampling.max_tokens > limit:
             raise EngineError(
@@ -90,15 +91,11 @@ class Server:
             prompt["multi_modal_data"] = {"image": request.images}
         try:
             [rendered] = self.engine.renderer.render_cmpl([prompt])
-        except Exception as error:
-            raise EngineError(f"cannot take {request.origin}: {error}") from error
-        if (ids := list(rendered["prompt_token_ids"])) != request.ids:
-            common = len(os.path.commonprefix([ids, request.ids]))
-            raise EngineError(
-                f"reads {request.origin} as {len(ids):,} tokens and the trainer as {len(request.ids):,}, which differ "
-                f"from token {common} on. Take image options out of vllm_engine_kwargs, or pass --use_vllm false"
-            )
-        return rendered
+            _check_ids(request, list(rendered["prompt_token_ids"]))
+            self.engine.add_request(name, rendered, _params(request, sampling))
+        except (VLLMClientError, ValueError) as error:
+            raise EngineError(f"cannot take {request.origin}: {str(error).rstrip('.')}") from error
+        self.folder.beat()
 
     def _run(self) -> Iterator[Any]:
         """Step until all is drawn. Only new tokens are progress: a scheduler that is stuck still steps."""
@@ -134,6 +131,15 @@ class Server:
             yield
         finally:
             done.set()
+
+
+def _check_ids(request: Request, ids: list[int]) -> None:
+    if ids != request.ids:
+        common = len(os.path.commonprefix([ids, request.ids]))
+        raise EngineError(
+            f"reads {request.origin} as {len(ids):,} tokens and the trainer as {len(request.ids):,}, which differ "
+            f"from token {common} on. Take image options out of vllm_engine_kwargs, or pass --use_vllm false"
+        )
 
 
 def _params(request: Request, sampling: Sampling) -> Any:

@@ -36,7 +36,7 @@ class DummyParameters(DummyModelLoader):
 class Reload:
     """One sync. vLLM rebuilds each layer that gets a tensor, so a layer must get all of its tensors or none."""
 
-    def __init__(self, model: nn.Module, targets: dict[str, set[str]], whole: bool) -> None:
+    def __init__(self, model: Any, targets: dict[str, set[str]], whole: bool) -> None:
         self.model, self.whole = model, whole
         self.targets = targets  # the engine's parameters that each of the trainer's tensors fills
         self.needed = {name for name, _ in model.named_parameters()}

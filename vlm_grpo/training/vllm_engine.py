@@ -1,16 +1,16 @@
 """The vLLM engine as the trainer sees it: keeps it supplied with the policy's weights, and restarts it if it fails."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from vlm_grpo.errors import EngineError
+from vlm_grpo.families import Family
+from vlm_grpo.families.weight_names import EngineView, engine_view
 from vlm_grpo.ranks import Ranks
 from vlm_grpo.records import Prompt, Rollout, Sampling
 from vlm_grpo.rollout.buckets import chain, pack
@@ -20,9 +20,6 @@ from vlm_grpo.rollout.vllm_launch import fit_config
 from vlm_grpo.rollout.vllm_messages import Request
 from vlm_grpo.rollout.vllm_settings import VLLMSettings, check_vllm
 from vlm_grpo.training.weight_sync import PolicyWeights, gathered, values
-
-if TYPE_CHECKING:
-    from vlm_grpo.families import Family
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -53,10 +50,11 @@ class VLLMEngine(Engine):
     ) -> None:
         self.settings, self.family, self.model, self.ranks = settings, family, model, ranks
         self.fleet = Fleet(settings, ranks)
-        self._current_version = current_version or (lambda: self._synced)
+        self._current_version = current_version
         self._synced = 0
         self._held: int | None = None  # the engine's version; None if it needs every weight
         self._layers: dict[str, str] = {}  # the engine's layer for each of the policy's tensors
+        self._view = EngineView()
         self._trained: set[str] = set()  # as of the last sync
         self._open: tuple[list[Prompt], Sampling, list[int]] | None = None
         self._drawing = False
@@ -127,7 +125,7 @@ class VLLMEngine(Engine):
         assert self._open is not None
         prompts, sampling, seeds = self._open
         if None in self.ranks.gather(self._held):  # new, restarted or asleep
-            self._hold(self._current_version())
+            self._hold(self._current_version() if self._current_version else self._synced)
         self._make_room()
         with self.fleet.together():
             assert self.fleet.folder is not None
@@ -163,9 +161,12 @@ class VLLMEngine(Engine):
     def _start(self, weights: PolicyWeights, dtype: torch.dtype) -> None:
         def save_model(folder: Path) -> None:
             self.family.save_for_engine(folder)
-            fit_config(folder, weights.architecture, weights.tied, self.settings.max_model_length)
+            fit_config(
+                folder, weights.architecture, weights.tied, self.settings.max_model_length, self._view.vision_config
+            )
 
         self._stop()
+        self._view = engine_view(self.family, weights.model, weights.dtype)
         self.fleet.start(save_model, str(dtype).removeprefix("torch."))
         if self._nccl is None:
             self._nccl = self.fleet.can_use_nccl(weights.device)
@@ -179,7 +180,7 @@ class VLLMEngine(Engine):
         for part in weights.buckets(names, self.settings.bucket_mb * 2**20 / dtype.itemsize):
             with gathered(part), self.fleet.together():
                 if self.fleet.is_owner:
-                    bucket, flat = pack(values(part), dtype)
+                    bucket, flat = pack(self._view.select(values(part)), dtype)
                     self.fleet.send_bucket(bucket, flat)
                     checksum = chain(checksum, bucket)
                     del flat

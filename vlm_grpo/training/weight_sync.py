@@ -42,6 +42,7 @@ class PolicyWeights:
             model = model.get_base_model()
         if getattr(model, "is_quantized", False):
             raise ConfigError("A quantised policy cannot be synced to vLLM. Load it in bf16, or use --use_vllm false.")
+        self.model = model  # without PEFT's outer wrapper
         # A user's subclass means nothing to vLLM.
         self.architecture = next(kind.__name__ for kind in type(model).__mro__ if "transformers" in kind.__module__)
         self.weights: list[Weight] = []

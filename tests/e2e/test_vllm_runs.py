@@ -1,0 +1,123 @@
+"""`vlm-grpo train` with real ZeRO-3 ranks and real vLLM engines."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+
+from tests import tiny
+from tests.launching import flags, free_port, launch, write_rows
+from tests.rollout.vllm_rig import needs_vllm
+from vlm_grpo.cli import main
+from vlm_grpo.runlog import read_events
+from vlm_grpo.training.weight_sync import PolicyWeights
+
+pytestmark = needs_vllm
+VARIED, OBSERVE, HARM = "tests.toy_rewards:varied", "tests.e2e.vllm_probes:observe", "tests.e2e.vllm_probes:harm"
+LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "qkv"], "learning_rate": 1e-2}
+
+
+class Job:
+    def __init__(self, model, folder):
+        self.model, self.folder, self.out = model, folder, folder / "out"
+        self.rows = write_rows(folder)
+        (folder / "tmp").mkdir()
+        self.env = {"PROBE_FOLDER": str(folder), "TMPDIR": str(folder / "tmp")}
+
+    def command(self, **changes):
+        settings = {
+            "model_name_or_path": self.model,
+            "dataset_name": self.rows,
+            "reward_funcs": ["math", "format", VARIED, OBSERVE],
+            "use_vllm": True,
+            "output_dir": self.out,
+            "shuffle_dataset": False,
+            "max_steps": 4,
+            "learning_rate": 1e-3,
+            "temperature": 0.7,
+            "num_generations": 4,
+            "max_completion_length": 8,
+            "vllm_bucket_mb": 0.2,
+        }
+        return ["train", *flags(**settings | changes)]
+
+    def launch(self, log="log", launcher_flags=(), **changes):
+        command = ["-m", "vlm_grpo", *self.command(**changes)]
+        return launch(command, self.folder / log, launcher_flags=launcher_flags, env=self.env)
+
+    def gaps(self):
+        lines = [event.data for event in read_events(self.out) if event.kind == "metrics"]
+        return [line["rollout/logp_gap"] for line in lines if "rollout/logp_gap" in line]
+
+    def seen(self, rank, fact):
+        return [json.loads(line)[fact] for line in (self.folder / f"rank{rank}.jsonl").read_text().splitlines()]
+
+    def assert_fresh(self, steps):
+        assert [gap < 1e-4 for gap in self.gaps()] == [True] * steps, self.gaps()
+
+    def assert_left_nothing(self, run):
+        assert run.leftovers() == [] and list((self.folder / "tmp").glob("vlm-grpo-*")) == []
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path):
+    return Job(tiny_model(), tmp_path)
+
+
+def test_the_real_parts_run_together(job):
+    with job.launch() as run:
+        run.succeed()
+        job.assert_left_nothing(run)
+    job.assert_fresh(4)
+    assert all(0.49 < share < 0.55 for rank in range(2) for share in job.seen(rank, "share_held"))
+    assert all(job.seen(0, "images")) and not any(job.seen(1, "images"))
+    before, after = tiny.load(job.model).state_dict(), tiny.load(job.out).state_dict()
+    assert [name for name in before if before[name].equal(after[name])] == []
+    assert run.output.count(str(job.out / "vllm.log")) == 1 and "Initializing a V1" not in run.output
+
+
+def test_the_gap_grows_when_the_sync_is_withheld(job, monkeypatch):
+    monkeypatch.setattr(PolicyWeights, "trained", lambda self: set())  # so that only the first sync carries anything
+    assert main(job.command(reward_funcs=VARIED)) == 0
+    first, second, _, last = job.gaps()
+    assert first < 1e-4 and 1e-2 < second < last
+
+
+def test_a_lora_run_outlives_a_killed_and_a_frozen_engine_and_stops_when_restarts_run_out(job):
+    rewards = [VARIED, OBSERVE, HARM]
+    with job.launch(reward_funcs=rewards, max_steps=9, vllm_timeout=8, vllm_max_restarts=1, **LORA) as run:
+        assert run.wait() != 0
+        job.assert_left_nothing(run)
+    for told in ("was killed by SIGKILL", "made no progress for 8 s", "vllm_max_restarts=1"):
+        assert told in run.output, run.output[-6000:]
+    job.assert_fresh(6)
+    assert len({engine for [engine] in job.seen(0, "engines")}) == 3
+    assert all(len(set(job.seen(rank, "frozen"))) == 1 for rank in range(2))
+    assert (job.out / "checkpoint-6" / "adapter_model.safetensors").exists()
+
+
+def test_colocated_engines_wake_with_the_current_lora_weights(job):
+    with job.launch(vllm_mode="colocate", vllm_enable_sleep_mode=True, beta=0.1, **LORA) as run:
+        run.succeed()
+        job.assert_left_nothing(run)
+    job.assert_fresh(4)
+    [*_, last] = (event.data["kl"] for event in read_events(job.out) if event.kind == "metrics" and "kl" in event.data)
+    assert last > 1e-4  # the adapter has moved the policy
+    for rank, log in enumerate(["vllm.log", "vllm-rank1.log"]):
+        assert (job.out / log).read_text().count("to fall asleep") == 4
+        assert len(set(job.seen(rank, "frozen"))) == 1
+
+
+def test_two_machines_train_with_an_engine_each(job):
+    port = free_port()
+    with ExitStack() as stack:
+        places = [flags(num_machines=2, machine_rank=machine, main_process_port=port) for machine in range(2)]
+        runs = [stack.enter_context(job.launch(f"log{machine}", place)) for machine, place in enumerate(places)]
+        for run in runs:
+            run.succeed()
+        for run in runs:
+            job.assert_left_nothing(run)
+    job.assert_fresh(4)
+    assert len({engine for rank in range(2) for [engine] in job.seen(rank, "engines")}) == 2
+    held = [(job.out / log).read_text().count("Holding weights") for log in ("vllm.log", "vllm-rank1.log")]
+    assert held == [4, 4]

@@ -1,0 +1,49 @@
+"""Where a vLLM engine must hold something other than the policy's tensor of the same name."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlm_grpo.families.base import Family
+from vlm_grpo.families.smolvlm import SmolVLM
+
+SMOLVLM_EMBEDDINGS = "model.vision_model.embeddings"
+
+
+@dataclass(frozen=True)
+class EngineView:
+    vision_config: dict[str, Any] = field(default_factory=dict)  # changes to the tower's config
+    rows: dict[str, Tensor] = field(default_factory=dict)  # by a table's name, the rows that the engine gets
+
+    def select(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: value[self.rows[name]] if name in self.rows else value for name, value in tensors.items()}
+
+
+def engine_view(family: Family, model: nn.Module, dtype: torch.dtype) -> EngineView:
+    """vLLM takes SmolVLM's tiles at the tower's own size only, and `max_pixels` can make them smaller.
+
+    The engine then gets a tower of that size, with just the position embeddings that the policy gives such a tile.
+    """
+    if not isinstance(family, SmolVLM):
+        return EngineView()
+    config, tile = family.config.vision_config, family.processor.image_processor.max_image_size["longest_edge"]
+    if tile == config.image_size:
+        return EngineView()
+    rows = _position_rows(type(model.get_submodule(SMOLVLM_EMBEDDINGS)), config, tile, dtype)
+    return EngineView({"image_size": tile}, {f"{SMOLVLM_EMBEDDINGS}.position_embedding.weight": rows})
+
+
+@torch.no_grad()
+def _position_rows(embeddings_class: type, config: Any, tile: int, dtype: torch.dtype) -> Tensor:
+    """Watch a spare copy of the policy's layer choose them: the choice depends on how it rounds in `dtype`."""
+    with torch.random.fork_rng(devices=[]):  # a restart must not move the run's random state
+        embeddings = embeddings_class(config).to(dtype)
+    chosen: list[Tensor] = []
+    embeddings.position_embedding.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[0][0]))
+    side = tile // config.patch_size
+    embeddings(
+        torch.zeros(1, config.num_channels, tile, tile, dtype=dtype), torch.ones(1, side, side, dtype=torch.bool)
+    )
+    return chosen[0]
