@@ -42,4 +42,7 @@ PYTHON
     install --editable . --requirement .venv/vllm-requirements.txt
   fi
 fi
-echo "$wanted" >"$stamp"
+for level in base vllm test; do # each includes those before it
+  echo "$wanted" >".venv/.installed-$level"
+  [ "$level" = "$what" ] && break
+done

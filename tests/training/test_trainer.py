@@ -44,7 +44,8 @@ def weights(trainer):
     return torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
 
 
-def test_a_tiny_qwen2_vl_learns_an_answer_that_only_the_image_gives(tiny_model, tmp_path):
+@pytest.mark.parametrize("overlap", [False, True], ids=["transformers", "overlapped_vllm"])
+def test_a_tiny_qwen2_vl_learns_an_answer_that_only_the_image_gives(tiny_model, tmp_path, overlap):
     def colours(count, seed):
         images = [
             Image.blend(
@@ -67,12 +68,19 @@ def test_a_tiny_qwen2_vl_learns_an_answer_that_only_the_image_gives(tiny_model, 
         generation_kwargs={"suppress_tokens": others},
         gradient_checkpointing=False,
         eval_temperature=0.0,
+        eval_strategy="steps",
+        eval_steps=10,
+        eval_on_start=True,
         save_strategy="no",
+        use_vllm=overlap,
+        overlap_rollouts=overlap,
+        max_prompt_length=64,
     )
     trainer = VLMGRPOTrainer(folder, "text", args, colours(32, 0), colours(20, 100))
-    assert trainer.evaluate()["eval_mean"] <= 0.5
     trainer.train()
-    assert trainer.evaluate()["eval_mean"] >= 0.95  # a constant answer gets 0.5
+    before, _, after = history(trainer, "eval_mean")
+    assert before <= 0.5 and after >= 0.95  # a constant answer gets 0.5
+    assert history(trainer, "rollout/version_lag") == [0] + [overlap] * 19
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "smolvlm", "llava"])

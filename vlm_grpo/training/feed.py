@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlm_grpo.evaluation.sets import Rows
+from vlm_grpo.data import Examples
 from vlm_grpo.families import Family
 from vlm_grpo.ranks import Ranks
 from vlm_grpo.records import Prompt, Rollout
 from vlm_grpo.sampling import PromptSampler
+from vlm_grpo.training.sources import Stream
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Draw:
 
 class PromptFeed:
     def __init__(
-        self, examples: Rows, sampler: PromptSampler, family: Family, ranks: Ranks, seed: int, workers: int
+        self, examples: Examples | Stream, sampler: PromptSampler, family: Family, ranks: Ranks, seed: int, workers: int
     ) -> None:
         self.examples, self.sampler, self.family, self.ranks, self.seed = examples, sampler, family, ranks, seed
         self.draws = 0

@@ -104,5 +104,5 @@ def note_old_logps(batch: MicroBatch, scores: TokenScores) -> None:
 
 def rollout_logps(row: Row) -> Tensor:
     """[C], with NaN where the engine gave none."""
-    values = row.completion.rollout_logps or [None] * len(row.loss_mask)
+    values: Sequence[float | None] = row.completion.rollout_logps or [None] * len(row.loss_mask)
     return torch.tensor([torch.nan if value is None else value for value in values])

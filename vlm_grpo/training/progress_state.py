@@ -48,12 +48,12 @@ def load_progress(folder: Path, loop: RolloutLoop) -> deque[Update]:
 
 
 def _dump_draw(draw: Draw) -> dict[str, Any]:
-    rollouts = draw.rollouts and [
+    rollouts = [
         _dump_prompt(rollout.prompt)
         | {"completions": list(map(asdict, rollout.completions)), "version": rollout.version}
-        for rollout in draw.rollouts
+        for rollout in draw.rollouts or ()
     ]
-    return {"indices": draw.indices, "seeds": draw.seeds, "rollouts": rollouts}
+    return {"indices": draw.indices, "seeds": draw.seeds, "rollouts": None if draw.rollouts is None else rollouts}
 
 
 def _load_draw(state: dict[str, Any], feed: PromptFeed) -> Draw:

@@ -12,7 +12,7 @@ import torch
 from vlm_grpo.ranks import Ranks
 from vlm_grpo.records import Group
 from vlm_grpo.rewards import find_answer
-from vlm_grpo.training.updates import Update
+from vlm_grpo.training.updates import Row, Update
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def fill_completions_table(
     table: dict[str, Any], groups: Sequence[Group], extras: dict[str, list[Any]], with_images: bool, ranks: Ranks
 ) -> None:
     """Fill the table that TRL prints and uploads under `log_completions`. `groups` are in scoring order."""
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "prompt": group.example.prompt,
             "completion": text if isinstance(group.example.prompt, str) else [{"role": "assistant", "content": text}],
@@ -97,8 +97,9 @@ def fill_completions_table(
                 table["extra"][name].append(own[name][at] if at < len(own.get(name, ())) else None)
 
 
-def _drawn(row: Any) -> torch.Tensor:
+def _drawn(row: Row) -> torch.Tensor:
     """A `rollout_func` can write tokens of its own into a completion."""
+    assert row.gap is not None
     return row.gap if row.completion.loss_mask is None else row.gap[torch.tensor(row.completion.loss_mask).bool()]
 
 

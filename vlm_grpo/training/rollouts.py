@@ -90,7 +90,7 @@ class RolloutLoop:
         with self.meter.stage("generate"):
             rollouts = self.engine.collect()
         # An engine that was restarted meanwhile has the next version, never an older one.
-        allowed = (draw.version, draw.version + 1) if self.args.overlap_rollouts else (draw.version,)
+        allowed = (draw.version, draw.version + self.args.overlap_rollouts)
         if wrong := set(self.ranks.concat([rollout.version for rollout in rollouts])) - set(allowed):
             raise EngineError(
                 f"The engine drew a rollout with the weights of step {min(wrong)}, but was given those of step "

@@ -28,9 +28,6 @@ class Stream:
         self._recent: dict[int, dict[str, Any]] = {}
         self._rows = enumerate(self._for_ever())
 
-    def __len__(self) -> int:
-        raise TypeError("A stream has no length.")
-
     def __getitem__(self, index: int) -> Example:
         with self._lock:
             if index < min(self._recent, default=0):

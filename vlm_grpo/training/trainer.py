@@ -11,10 +11,12 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+from transformers import TrainerControl
 
 from vlm_grpo.errors import ConfigError, EngineError
 from vlm_grpo.families import load_family
 from vlm_grpo.ranks import Ranks
+from vlm_grpo.records import Group
 from vlm_grpo.rollout.vllm_settings import check_vllm
 from vlm_grpo.training import rollout_metrics as metrics
 from vlm_grpo.training import sources
@@ -41,6 +43,7 @@ class VLMGRPOTrainer(ResumingTrainer):
     """`GRPOTrainer` for vision-language models, with the same arguments. Rewards may also be given by name."""
 
     args: VLMGRPOConfig
+    control: TrainerControl
     _loss_inputs: LossInputs | None = None  # lasts one call of `_compute_loss`
 
     def __init__(
@@ -130,7 +133,7 @@ class VLMGRPOTrainer(ResumingTrainer):
         return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
 
     def num_examples(self, dataloader: DataLoader) -> int:
-        return len(self.examples)
+        return len(self.train_dataset)
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -241,7 +244,7 @@ class VLMGRPOTrainer(ResumingTrainer):
                 if handler := getattr(callback, event, None):
                     handler(self.args, self.state, self.control, **facts)
 
-    def _log_rollout(self, scored: Sequence[Any], kept: Sequence[Any], sampler_metrics: dict[str, float]) -> None:
+    def _log_rollout(self, scored: Sequence[Group], kept: Sequence[Group], sampler_metrics: dict[str, float]) -> None:
         trained = {group.rollout: group for group in kept}
         groups = [trained.get(group.rollout) or replace(group, advantages=[0.0] * len(group.texts)) for group in scored]
         figures, tokens = metrics.rollout_metrics(groups, self.ranks)
@@ -271,4 +274,4 @@ def _check_arguments(args: Any, multi_turn: Any, rollout_func: Any, quantization
     if args.use_vllm:
         if quantization_config is not None:
             raise ConfigError("Quantised weights cannot be sent to vLLM. Drop the quantisation, or use_vllm.")
-        check_vllm(vllm_settings(args), int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)))
+        check_vllm(vllm_settings(args), int(os.environ.get("LOCAL_WORLD_SIZE") or args.world_size))
