@@ -6,6 +6,7 @@ import torch
 from transformers import AutoProcessor
 
 from tests import tiny
+from tests.launching import launch, logged
 from vlm_grpo.cli import main
 from vlm_grpo.data import worked_answer
 from vlm_grpo.families import family_from_pretrained, load_family
@@ -198,3 +199,18 @@ def test_the_best_checkpoint_can_be_the_one_that_is_saved(flags, tmp_path):
     # Calling the highest loss the best makes it the earlier checkpoint.
     assert main(["sft", *flags(**schedule, load_best_model_at_end=True, greater_is_better=True)]) == 0
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "out" / "checkpoint-1"), rtol=0, atol=0)
+
+
+def test_zero3_with_a_text_only_rank_trains_as_one_process_does(flags, tmp_path):
+    # In order, one row a rank: in the second step rank 0 has no image, while rank 1 has one.
+    shared = {"max_steps": 3, "train_sampling_strategy": "sequential", "learning_rate": 1e-3, "save_steps": 3}
+    single = flags(**shared, per_device_train_batch_size=2)
+    sharded = flags(**shared, per_device_train_batch_size=1, output_dir=tmp_path / "sharded")
+    with launch(["-m", "vlm_grpo", "sft", *sharded], tmp_path / "log") as ranks:
+        assert main(["sft", *single]) == 0
+        ranks.succeed()
+    manifest = json.loads((tmp_path / "sharded" / "checkpoint-3" / "vlm_grpo.json").read_text())
+    assert (manifest["ranks"], manifest["zero_stage"]) == (2, 3)
+    alone, together = (logged(tmp_path / name / "checkpoint-3", "loss") for name in ("out", "sharded"))
+    assert len(alone) == 3 and together == pytest.approx(alone, rel=1e-4)
+    torch.testing.assert_close(*(weights(tmp_path / name) for name in ("out", "sharded")), rtol=0, atol=1e-3)

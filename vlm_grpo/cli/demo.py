@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vlm_grpo.demo.folder import MODEL, RESULT, make_room
@@ -13,6 +14,11 @@ from vlm_grpo.errors import ConfigError
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     _keep_to_one_device()
+    with _transformers_quiet():
+        return _demo(args)
+
+
+def _demo(args: argparse.Namespace) -> int:
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from vlm_grpo.demo.run import run_demo
     from vlm_grpo.families import family_from_pretrained
@@ -65,3 +71,16 @@ def _keep_to_one_device() -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ConfigError("The demo is one process. Run `vlm-grpo demo` without a launcher.")
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
+@contextmanager
+def _transformers_quiet() -> Iterator[None]:
+    """Its warnings about SmolVLM's token ids are harmless, and would be the first thing that a new user reads."""
+    from transformers import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)

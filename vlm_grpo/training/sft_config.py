@@ -13,7 +13,7 @@ from vlm_grpo.training.machine import fit_to_machine
 ROWS_STAY_APART = "rows are padded, so that each keeps its own images and positions"
 OUR_READERS = "rows are read and encoded as in `train`, a batch at a time"
 COMPLETION_ONLY = "the loss is always on the worked answer alone"
-FIXED_FLAGS = {  # each with the values that it may have
+FIXED_FLAGS: dict[str, tuple[list[Any], str]] = {  # each with the values that it may have
     "packing": ([False], ROWS_STAY_APART),
     "eval_packing": ([None, False], ROWS_STAY_APART),
     "packing_strategy": (["bfd"], ROWS_STAY_APART),
