@@ -21,7 +21,7 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def keep_freed_memory() -> None:
-    """For timing. As a GPU's allocator does, reuse freed blocks: on a virtual machine, page faults are slow and noisy."""
+    """For timing. Reuse freed blocks, as a GPU's allocator does: on a virtual machine, page faults are noisy."""
     libc = ctypes.CDLL("libc.so.6")
     libc.mallopt(M_MMAP_MAX, 0)
     libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 import sys
 from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState
 from transformers import TrainerCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tests.training.fixtures import GROUP, fixed_rollouts, stock_rows
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
@@ -29,9 +31,10 @@ COMMON = {
 # Name: (DeepSpeed config, flags that stock has too, flags of ours)
 PARITY = {
     "budget": ("zero3", {"loss_type": "grpo", "beta": 0.3, "entropy_coef": 0.1}, {"max_tokens_per_micro_batch": 70}),
-    "idle_rank": ("zero3", {"loss_type": "bnpo"}, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}),
+    "idle_rank": ("zero3", {"loss_type": "bnpo"}, {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}),
     "padded_offload": ("zero3_offload", {"beta": 0.3}, {"share_prompt": False, "max_tokens_per_micro_batch": 400}),
     "zero2": ("zero2", {"loss_type": "dr_grpo"}, {"max_tokens_per_micro_batch": 150}),
+    "ddp": (None, {"loss_type": "sapo", "beta": 0.3}, {"max_tokens_per_micro_batch": 70}),
 }
 
 
@@ -44,6 +47,8 @@ def reward(completion_ids, row, log_metric, **_):
 
 def build(model, folder, config, rollout_func=fixed_rollouts, reward=reward, **flags):
     AcceleratorState._reset_state()
+    unset_hf_deepspeed_config()
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
     args = VLMGRPOConfig(str(folder), deepspeed=config, **COMMON | {"per_device_train_batch_size": 4 * GROUP} | flags)
     return VLMGRPOTrainer(model, reward, args, stock_rows(rows=ROWS), rollout_func=rollout_func)
 
@@ -59,7 +64,7 @@ def finish(trainer):
     trainer.save_model()
     return {
         "log": trainer.state.log_history[:-1],
-        "steps": trainer.model_wrapped.global_steps,
+        "steps": getattr(trainer.model_wrapped, "global_steps", trainer.state.global_step),
         "held": [share_held(model) for model in (trainer.model, trainer.ref_model) if model is not None],
         "tokens": trainer.meter.tokens["policy"],
     }

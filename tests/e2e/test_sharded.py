@@ -1,4 +1,4 @@
-"""Two real DeepSpeed ranks, against stock GRPOTrainer on one process."""
+"""Two real ranks, under DeepSpeed or DDP, against stock GRPOTrainer on one process."""
 
 import json
 
@@ -90,4 +90,4 @@ def test_a_reward_that_raises_on_one_rank_ends_all_with_one_message(tiny_model, 
     with launch(["-m", "vlm_grpo", "train", *settings], tmp_path / "log", config="zero2") as run:
         assert run.wait() != 0 and not run.leftovers()
     assert run.output.count("the reward `picky` raised ZeroDivisionError") == 1, run.output
-    assert "3 of train.json" in run.output and "vlm_grpo/" not in run.output
+    assert "error: Row 3 of" in run.output and "vlm_grpo/training" not in run.output

@@ -24,6 +24,10 @@ def fit_to_machine(args: Any) -> None:
     with_deepspeed = bool(args.deepspeed) or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
     if with_deepspeed and args.use_cpu:
         raise ConfigError("use_cpu would silently turn DeepSpeed off. Drop it: with no GPU, ZeRO runs on the CPU.")
+    if args.deepspeed and "LOCAL_RANK" not in os.environ:
+        raise ConfigError("deepspeed needs a launcher. Start the command with `accelerate launch` or `torchrun`.")
+    if args.deepspeed and not on_gpu:
+        _deepspeed_through_accelerate(args)
     if with_deepspeed:  # it calls these old names for every parameter, and each call prints a warning
         warnings.filterwarnings(
             "ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated"
@@ -36,6 +40,14 @@ def fit_to_machine(args: Any) -> None:
 def default_attention(args: Any) -> str | None:
     """Without flash attention, Qwen2.5-VL's tower loops over its windows in Python."""
     return "flash_attention_2" if (args.bf16 or args.fp16) and is_flash_attn_2_available() else None
+
+
+def _deepspeed_through_accelerate(args: Any) -> None:
+    """Given `deepspeed`, Transformers ignores `ddp_backend`, and each CPU rank would take itself for the only one."""
+    if not isinstance(args.deepspeed, str) or not os.path.isfile(args.deepspeed):
+        raise ConfigError("With no GPU, deepspeed must be a file or a shipped config's name.")
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = os.environ["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = "true"
+    os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"], args.deepspeed = args.deepspeed, None
 
 
 def _deepspeed_config(name: str) -> str:
