@@ -25,6 +25,13 @@ TERMINATED = 143  # the shell's status for SIGTERM, so that a script does not ta
 
 
 @dataclass
+class ModelArguments(ModelConfig):
+    lora_dropout: float = field(
+        default=0.0, metadata={"help": "With dropout, the policy that is trained is not quite the one that generated."}
+    )
+
+
+@dataclass
 class RewardArguments:
     reward_funcs: list[str] = field(
         default_factory=lambda: ["accuracy", "format"],
@@ -32,7 +39,7 @@ class RewardArguments:
     )
 
 
-FLAG_GROUPS = (ModelConfig, DataArguments, RewardArguments, VLMGRPOConfig)
+FLAG_GROUPS = (ModelArguments, DataArguments, RewardArguments, VLMGRPOConfig)
 
 
 def train(model: ModelConfig, data: DataArguments, rewards: RewardArguments, args: VLMGRPOConfig) -> int:

@@ -20,7 +20,7 @@ def fit_to_machine(args: Any) -> None:
     if args.bf16 is None:
         args.bf16 = on_gpu and not args.fp16 and torch.cuda.is_bf16_supported()
     if isinstance(args.deepspeed, str) and not args.deepspeed.startswith("{"):
-        args.deepspeed = _deepspeed_config(args.deepspeed)
+        args.deepspeed = deepspeed_config(args.deepspeed)
     with_deepspeed = bool(args.deepspeed) or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
     if with_deepspeed and args.use_cpu:
         raise ConfigError("use_cpu would silently turn DeepSpeed off. Drop it: with no GPU, ZeRO runs on the CPU.")
@@ -50,7 +50,7 @@ def _deepspeed_through_accelerate(args: Any) -> None:
     os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"], args.deepspeed = args.deepspeed, None
 
 
-def _deepspeed_config(name: str) -> str:
+def deepspeed_config(name: str) -> str:
     shipped = {path.stem: str(path) for path in sorted(DS_CONFIGS.glob("*.json"))}
     if name not in shipped and not os.path.isfile(name):
         raise ConfigError(f"deepspeed={name!r} is neither a file nor a shipped config ({', '.join(shipped)}).")

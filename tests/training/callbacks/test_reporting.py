@@ -96,6 +96,7 @@ def run(tiny_model, tmp_path_factory, local_trackers):
     try:
         return train(tiny_model(), tmp_path_factory.mktemp("run"), report_to=TRACKERS)
     finally:
+        wandb.finish()
         wandb.teardown()
 
 

@@ -1,0 +1,97 @@
+"""The README's commands and examples run as written, on a tiny model, and the manual's links lead somewhere."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.launching import ROOT, Launch, flags, free_port, logged, write_rows
+from tests.rollout.vllm_rig import needs_vllm
+from vlm_grpo.cli import main
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+LINES = [line for block in blocks("README.md", "bash") for line in block.replace("\\\n", " ").splitlines()]
+QUICKSTART, TESTS, CHECK, TRAIN, REPORT = (shlex.split(line, comments=True) for line in LINES)  # a new one fails here
+in_the_venv = pytest.mark.skipif(Path(sys.prefix).resolve() != (ROOT / ".venv").resolve(), reason="would install")
+
+
+@in_the_venv
+def test_the_quickstart_trains_and_ends_with_the_reports_path(tiny_model, tmp_path):
+    small = flags(model_name_or_path=tiny_model("smolvlm"), max_steps=1, held_out_size=4, output_dir=tmp_path / "demo")
+    with Launch([*QUICKSTART, *small], tmp_path / "log") as run:
+        run.succeed()
+    assert {"before", "after", "majority", "shuffled"} <= json.loads(
+        (tmp_path / "demo" / "demo.json").read_text()
+    ).keys()
+    assert run.output.strip().endswith(str(tmp_path / "demo" / "report.html"))
+
+
+@in_the_venv
+def test_the_test_command_reaches_pytest(tmp_path):
+    with Launch([*TESTS, "-n0", "tests/packing/test_budget.py"], tmp_path / "log") as run:
+        run.succeed()
+    assert " passed" in run.output
+
+
+@needs_vllm
+def test_the_eight_gpu_commands_on_two_cpu_ranks(tiny_model, tmp_path):
+    ours = {
+        "data/train.json": write_rows(tmp_path),
+        "Qwen/Qwen2-VL-7B-Instruct": tiny_model(),
+        "out": str(tmp_path / "out"),
+    }
+    check, train, report = ([ours.get(word, word) for word in command] for command in (CHECK, TRAIN, REPORT))
+    assert main(check[1:]) == 0
+    train[2:2] = flags(num_processes=2, main_process_port=free_port())
+    with Launch([*train, *flags(max_steps=1, max_completion_length=8)], tmp_path / "log") as run:
+        run.succeed()
+    assert logged(tmp_path / "out" / "checkpoint-1", "rewards/math/mean") == [0]
+    assert logged(tmp_path / "out" / "checkpoint-1", "rollout/logp_gap")[0] < 1e-4
+    (tmp_path / "out" / "report.html").unlink()
+    assert main(report[1:]) == 0 and (tmp_path / "out" / "report.html").exists()
+
+
+def test_the_python_example(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    write_rows(tmp_path / "data")
+    [example] = blocks("README.md", "python")
+    exec(
+        example.replace("Qwen/Qwen2.5-VL-3B-Instruct", tiny_model("qwen2_5_vl")).replace(
+            "max_steps=100", "max_steps=1"
+        ),
+        {},
+    )
+    assert logged("out/checkpoint-1", "rewards/brevity/mean")[0] < 0 and tiny.load("out")
+
+
+def test_the_manuals_way_to_merge_a_lora_adapter(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = flags(model_name_or_path=tiny_model(), dataset_name=write_rows(tmp_path), output_dir="out", max_steps=1)
+    settings += flags(reward_funcs="tests.toy_rewards:varied", max_completion_length=4, learning_rate=0.01)
+    assert main(["train", *settings, "--use_peft", "--lora_target_modules", "v_proj"]) == 0
+    [export] = blocks("docs/configuration.md", "python")
+    exec(export, {})
+    base, merged = tiny.load(tiny_model()).state_dict(), tiny.load("merged").state_dict()
+    changed = [name for name in base if not torch.equal(base[name], merged[name])]
+    assert changed == [name for name in base if name.endswith("v_proj.weight")] != []
+
+
+def test_every_link_in_the_manual_has_its_page_and_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in slugs, f"{page.name}: {target}#{anchor}"
