@@ -8,7 +8,7 @@ from trl import SFTConfig
 from vlm_grpo.data import PromptStyle
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.training.config import VLMGRPOConfig, flag
-from vlm_grpo.training.machine import fit_to_machine
+from vlm_grpo.training.machine import fit_to_machine, keep_to_one_gpu
 
 ROWS_STAY_APART = "rows are padded, so that each keeps its own images and positions"
 OUR_READERS = "rows are read and encoded as in `train`, a batch at a time"
@@ -66,6 +66,7 @@ class VLMSFTConfig(SFTConfig):
             super().__post_init__()
         except ValueError as error:
             raise ConfigError(str(error)) from error
+        keep_to_one_gpu(self)
 
     @property
     def prompt_style(self) -> PromptStyle:
