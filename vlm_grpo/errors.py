@@ -1,10 +1,16 @@
 """Errors that name a cause and a remedy. The command line prints them as one message, with no traceback."""
 
+from typing import Self
+
 
 class VLMGRPOError(Exception):
     """Base of every error that this package raises on purpose."""
 
-    on_every_rank = False  # true where all ranks are known to raise it, so that one of them prints it
+    on_every_rank = False  # all ranks are known to raise it, so they can still act together
+
+    def everywhere(self) -> Self:
+        self.on_every_rank = True
+        return self
 
 
 class ConfigError(VLMGRPOError, ValueError):

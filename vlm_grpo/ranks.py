@@ -70,9 +70,7 @@ class Ranks:
         if not reports:
             return
         raised = failure or reports[0]
-        if isinstance(raised, VLMGRPOError):
-            raised.on_every_rank = True
-        raise raised
+        raise raised.everywhere() if isinstance(raised, VLMGRPOError) else raised
 
     def _describe(self, error: Exception | None) -> VLMGRPOError | None:
         if error is None:

@@ -1,4 +1,6 @@
+import inspect
 from dataclasses import fields
+from types import SimpleNamespace
 
 import pytest
 from trl import GRPOConfig
@@ -7,6 +9,7 @@ from tests.training.fixtures import make_trainer
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.training.config_checks import REFUSED
+from vlm_grpo.training.machine import keep_to_one_gpu
 
 VLLM = {"use_vllm": True}
 
@@ -52,6 +55,13 @@ def test_defaults_differ_from_trls_only_where_the_docs_say():
         "logging_steps",
     }
     assert set(" ".join(REFUSED.values()).split()) <= set(ours)
+
+
+def test_a_lone_process_keeps_to_the_first_of_several_gpus():
+    args = SimpleNamespace(n_gpu=8, model_init_kwargs={"dtype": "bfloat16"})
+    keep_to_one_gpu(args)
+    assert args._n_gpu == 1 and args.model_init_kwargs == {"device_map": None, "dtype": "bfloat16"}
+    assert "return self._n_gpu" in inspect.getsource(GRPOConfig.n_gpu.fget)
 
 
 def test_tools_and_a_stock_config_are_refused(tiny_model, tmp_path):

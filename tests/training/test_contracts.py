@@ -18,7 +18,7 @@ OVERRIDDEN = [
     name
     for cls in VLMGRPOTrainer.__mro__[: VLMGRPOTrainer.__mro__.index(GRPOTrainer)]
     for name, value in vars(cls).items()
-    if inspect.isfunction(value) and hasattr(GRPOTrainer, name) and name != "_get_per_token_logps_and_entropies"
+    if inspect.isfunction(value) and hasattr(GRPOTrainer, name) and "kwargs" not in names(value)
 ]
 
 

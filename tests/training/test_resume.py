@@ -9,10 +9,11 @@ from transformers import TrainerCallback
 
 from tests import tiny
 from tests.training.fixtures import GROUP, history, make_trainer, stock_rows
-from vlm_grpo.errors import CheckpointError
+from vlm_grpo.errors import CheckpointError, RewardError
 from vlm_grpo.runlog import read_events
 from vlm_grpo.training.checkpoints import MANIFEST, find_checkpoint
 
+SAMPLED = {"rollout_func": None}
 RUN = {
     "max_steps": 6,
     "optim": "adamw_torch",
@@ -88,6 +89,37 @@ def run(tiny_model, tmp_path):
         return trainer
 
     return train
+
+
+def test_resuming_a_finished_run_takes_no_further_step(run):
+    flags = {"per_device_train_batch_size": GROUP, "resume_from_checkpoint": "auto"}  # so it ends inside an epoch
+    first, again = run(**flags), run(**flags)
+    assert again.state.global_step == 2 and torch.equal(first.model.lm_head.weight, again.model.lm_head.weight)
+
+
+def test_a_resume_takes_a_changed_learning_rate(run):
+    run()
+    resumed = run(resume_from_checkpoint="auto", max_steps=4, learning_rate=0.01)
+    assert history(resumed, "learning_rate") == pytest.approx([0.05, 0.05, 0.01, 0.01])
+    assert resumed.optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
+
+
+def test_a_reward_that_raises_costs_no_step(tiny_model, tmp_path):
+    def fragile(completion_ids, trainer_state, **_):
+        return [sum(ids) % 7 / (2 - trainer_state.global_step) for ids in completion_ids]
+
+    def train(name, reward, **flags):
+        trainer = make_trainer(tiny_model("text"), tmp_path / name, reward=reward, keywords=SAMPLED, **RUN | flags)
+        trainer.train()
+        return history(trainer, "completions/mean_length"), history(trainer, "num_tokens"), history(trainer, "kl")
+
+    def mended(completion_ids, trainer_state, **_):
+        return [sum(ids) % 7 / (2 - trainer_state.global_step or 1) for ids in completion_ids]
+
+    with pytest.raises(RewardError, match="ZeroDivisionError"):
+        train("parts", fragile)
+    assert (tmp_path / "parts" / "checkpoint-2").exists()
+    assert train("parts", mended, resume_from_checkpoint="auto") == train("whole", mended)
 
 
 def test_a_new_run_replaces_an_old_one_only_when_asked(run, tmp_path):

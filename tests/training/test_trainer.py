@@ -54,11 +54,11 @@ def test_a_tiny_qwen2_vl_learns_an_answer_that_only_the_image_gives(tiny_model, 
             for n in range(count)
         ]
         prompt = [{"role": "user", "content": "Colour?"}]
-        return Dataset.from_dict({"prompt": [prompt] * count, "image": images, "solution": list("br" * count)[:count]})
+        return Dataset.from_dict({"prompt": [prompt] * count, "image": images, "solution": list("xy" * count)[:count]})
 
     folder = tiny_model("qwen2_vl")
     tokenizer = tiny.byte_tokenizer(tiny.QWEN_TOKENS)
-    others = sorted(set(range(len(tokenizer))) - set(tokenizer("rbgyk")["input_ids"]))
+    others = sorted(set(range(len(tokenizer))) - set(tokenizer("vwxyz")["input_ids"]))
     args = VLMGRPOConfig(
         str(tmp_path),
         max_steps=20,

@@ -8,7 +8,7 @@ from trl import GRPOConfig
 from vlm_grpo.data import PromptStyle
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.training.config_checks import check_batch, check_config
-from vlm_grpo.training.machine import fit_to_machine
+from vlm_grpo.training.machine import fit_to_machine, keep_to_one_gpu
 from vlm_grpo.training.watchdog import RANK_TIMEOUT
 
 
@@ -86,6 +86,7 @@ class VLMGRPOConfig(GRPOConfig):
                 check_batch(self)  # says the same, with flags that work
             raise ConfigError(str(error)) from error
         self.num_generations_eval = samples
+        keep_to_one_gpu(self)
         check_config(self)
 
     @property

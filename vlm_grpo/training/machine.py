@@ -37,6 +37,13 @@ def fit_to_machine(args: Any) -> None:
         args.use_cpu = not with_deepspeed  # without it, CPU processes would each train alone
 
 
+def keep_to_one_gpu(args: Any) -> None:
+    """Call after `__post_init__`. A lone process would spread over every GPU that it sees, the engine's included."""
+    if args.n_gpu > 1:
+        args._n_gpu = 1
+        args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
+
+
 def default_attention(args: Any) -> str | None:
     """Without flash attention, Qwen2.5-VL's tower loops over its windows in Python."""
     return "flash_attention_2" if (args.bf16 or args.fp16) and is_flash_attn_2_available() else None

@@ -53,7 +53,9 @@ def _dump_draw(draw: Draw) -> dict[str, Any]:
         | {"completions": list(map(asdict, rollout.completions)), "version": rollout.version}
         for rollout in draw.rollouts or ()
     ]
-    return {"indices": draw.indices, "seeds": draw.seeds, "rollouts": None if draw.rollouts is None else rollouts}
+    # A `rollout_func`'s own columns can hold anything, so such a rollout is drawn again.
+    keep = draw.rollouts is not None and not any(rollout.columns for rollout in draw.rollouts)
+    return {"indices": draw.indices, "seeds": draw.seeds, "rollouts": rollouts if keep else None}
 
 
 def _load_draw(state: dict[str, Any], feed: PromptFeed) -> Draw:

@@ -43,7 +43,7 @@ class ResumingTrainer(SavingTrainer, GRPOTrainer):
     def _reference_shards(self) -> list[Tensor]:
         return [getattr(weight, "ds_tensor", weight).data for weight in self.ref_model.parameters()]
 
-    def _save_after_engine_failure(self, trial: Any) -> None:
-        """An engine's failure is raised on all ranks between updates, so the steps since the last save can be kept."""
+    def _save_after_failure(self, trial: Any) -> None:
+        """For an error that all ranks raise between updates, which leaves the steps since the last save sound."""
         if self.state.global_step > self._initial_global_step:
             self._save_checkpoint(self.model_wrapped, trial)

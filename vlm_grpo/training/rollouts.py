@@ -41,17 +41,18 @@ class RolloutLoop:
     ) -> None:
         self.feed, self.engine, self.sampling, self.score = feed, engine, sampling, score
         self.args, self.meter, self.ranks = args, meter, feed.ranks
-        self.ahead: deque[Draw] = deque()  # drawn and not yet scored; only the first can be with the engine
+        self.ahead: deque[Draw] = deque()  # drawn and not yet scored; at most one is with the engine
         self._warned = False
 
     def harvest(self, step: int, launch_next: bool) -> Harvest:
         """With `launch_next`, the engine starts on the next rollout as soon as it is free."""
         self._draw_ahead(1)
         rollouts = self._finish(self.ahead[0], step)
-        self.ahead.popleft()
         if launch_next and not self.args.dynamic_sampling_rounds:
-            self.launch(step)  # before grading, which then runs behind it
+            self._draw_ahead(2)
+            self._submit(self.ahead[1], step)  # before grading, which then runs behind it
         groups, metrics = self._grade(rollouts)
+        self.ahead.popleft()  # no sooner, so that a checkpoint after a reward's error still has these rows
         kept = [group for group in groups if self._has_signal(group)]
         metrics["rollout/version_lag"] = max(self.ranks.concat([step - rollout.version for rollout in rollouts]))
         if self.args.dynamic_sampling_rounds:
@@ -67,8 +68,9 @@ class RolloutLoop:
 
     def settle(self) -> None:
         """Wait for a rollout in flight, so that it can be saved and the engine is free."""
-        if self.ahead and self.ahead[0].submitted:
-            self._collect(self.ahead[0])
+        for draw in self.ahead:
+            if draw.submitted:
+                self._collect(draw)
 
     def _draw_ahead(self, draws: int) -> None:
         while len(self.ahead) < draws:
@@ -95,7 +97,7 @@ class RolloutLoop:
             raise EngineError(
                 f"The engine drew a rollout with the weights of step {min(wrong)}, but was given those of step "
                 f"{draw.version}. It was not trained on. Go on with --resume_from_checkpoint auto."
-            )
+            ).everywhere()
         draw.rollouts = rollouts
 
     def _finish(self, draw: Draw, step: int) -> list[Rollout]:

@@ -62,6 +62,24 @@ class SavingTrainer(ReloadingTrainer):
             "num_generations": getattr(self.args, "num_generations", None),
         }
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The saved state would silently override a learning rate that the user has changed for the resume."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        saved = checkpoints.read_manifest(Path(checkpoint))["learning_rate"] if checkpoint else None
+        if saved and saved != self.args.learning_rate and hasattr(self.lr_scheduler, "base_lrs"):
+            factor = self.args.learning_rate / saved
+            self.lr_scheduler.base_lrs = [rate * factor for rate in self.lr_scheduler.base_lrs]
+            self.lr_scheduler._last_lr = [rate * factor for rate in self.lr_scheduler.get_last_lr()]
+            for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+                group["lr"] = rate
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """The Trainer looks for the end only after a step, so a finished run that is resumed would take another."""
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
+        else:
+            self.control.should_training_stop = True
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         args, state, save_as_parent = self.args, self.state, super()._save_checkpoint
         checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{state.global_step}")
@@ -78,7 +96,7 @@ class SavingTrainer(ReloadingTrainer):
             if not args.save_only_model:
                 self._save_progress(folder)
 
-        facts = {"resumable": not args.save_only_model, **self._layout()}
+        facts = {"resumable": not args.save_only_model, "learning_rate": args.learning_rate, **self._layout()}
         checkpoints.write_checkpoint(checkpoint, self.ranks, write_shared, write_own, facts)
         if args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))

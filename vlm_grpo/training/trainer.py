@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerControl
 
-from vlm_grpo.errors import ConfigError, EngineError
+from vlm_grpo.errors import ConfigError, DataError, EngineError, RewardError
 from vlm_grpo.families import load_family
 from vlm_grpo.ranks import Ranks
 from vlm_grpo.records import Group
@@ -117,8 +117,9 @@ class VLMGRPOTrainer(ResumingTrainer):
             run.enter_context(overridden(args, eval_on_start=args.eval_on_start and not checkpoint))
             try:
                 return super().train(checkpoint, trial, ignore_keys_for_eval)
-            except EngineError:
-                self._save_after_engine_failure(trial)
+            except (DataError, EngineError, RewardError) as error:
+                if error.on_every_rank:
+                    self._save_after_failure(trial)
                 raise
             finally:
                 self.is_in_train = False

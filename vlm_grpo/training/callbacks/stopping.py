@@ -41,8 +41,7 @@ class StoppingCallback(TrainerCallback):
                 f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, up to step "
                 f"{state.global_step}. They were skipped, and checkpoint-{state.global_step} has the last good "
                 "weights. Lower the learning rate, or look for huge rewards, then --resume_from_checkpoint auto."
-            )
-            self._failure.on_every_rank = True
+            ).everywhere()
         if self.terminated or self._failure:
             control.should_save = control.should_training_stop = True
 
