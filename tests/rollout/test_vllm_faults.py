@@ -72,7 +72,7 @@ def test_an_engine_that_keeps_dying_ends_in_an_error_and_leaves_nothing(tmp_path
     killer = threading.Thread(target=kill_engines)
     killer.start()
     try:
-        with pytest.raises(EngineError, match=r"killed by SIGKILL.*vllm\.log.*after 2 restarts"):
+        with pytest.raises(EngineError, match=r"killed by SIGKILL.*vllm\.log.*vllm_max_restarts=2"):
             rig.sync()
     finally:
         done.set()

@@ -23,6 +23,8 @@ def engine_environment(settings: VLLMSettings, gpus: list[str], folder: Path) ->
     if settings.sleep:  # the allocator that sleeps cannot work with the expandable segments that trainers often set
         inherited.pop("PYTORCH_CUDA_ALLOC_CONF", None)
         inherited.pop("PYTORCH_ALLOC_CONF", None)
+    if inherited.get("VLLM_LOGGING_LEVEL") == "ERROR":  # TRL sets it, to keep vLLM off a terminal that ours never sees
+        del inherited["VLLM_LOGGING_LEVEL"]
     defaults = {"VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
     if not gpus:  # compiling takes minutes on a CPU, and vLLM's own cache size is most of the machine's memory
         defaults |= {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}

@@ -112,7 +112,7 @@ class VLLMEngine(Engine):
             raise _on_every_rank(str(fault)) from None
         elif self._restarts >= limit:
             raise _on_every_rank(
-                f"{fault} Giving up after {limit} restarts in a row (vllm_max_restarts={limit}). Mend the cause, then "
+                f"{fault} No restart is left (vllm_max_restarts={limit}, in a row). Mend the cause, then "
                 "go on with --resume_from_checkpoint auto."
             ) from None
         else:
