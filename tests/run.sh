@@ -14,4 +14,5 @@ fi
 
 # Two workers of one thread each. A file stays on one worker, since its tests share engines and launches.
 export PATH="$PWD/.venv/bin:$PATH" OMP_NUM_THREADS=1
+unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles torch from source
 exec pytest --numprocesses 2 --dist loadfile --durations 15 "$@"

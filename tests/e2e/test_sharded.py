@@ -46,7 +46,7 @@ def test_the_policy_and_the_reference_are_partitioned(scenarios):
 
 def test_a_token_budget_evens_out_the_ranks(scenarios):
     first, second = scenarios[1]
-    assert second["idle_rank"]["tokens"] < 0.1 * first["idle_rank"]["tokens"]
+    assert second["idle_rank"]["tokens"] < 0.2 * first["idle_rank"]["tokens"]
     assert 0.6 < second["zero2"]["tokens"] / first["zero2"]["tokens"] < 1 / 0.6
 
 

@@ -15,7 +15,6 @@ from vlm_grpo.training.weight_sync import PolicyWeights
 pytestmark = needs_vllm
 VARIED, OBSERVE, HARM = "tests.toy_rewards:varied", "tests.e2e.vllm_probes:observe", "tests.e2e.vllm_probes:harm"
 LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "qkv"], "learning_rate": 1e-2}
-LORA["lora_dropout"] = 0  # TRL's default of 0.05 makes the policy's own log-probs random
 
 
 class Job:

@@ -16,8 +16,25 @@ def flag(default: Any, text: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": text, **metadata})
 
 
+class PromptFlags:
+    """For a config that has the flags which decide what a prompt is."""
+
+    system_prompt: str | None
+    question_template: str | None
+
+    @property
+    def prompt_style(self) -> PromptStyle:
+        return PromptStyle(self.system_prompt, self.question_template)
+
+    @property
+    def prompt_limits(self) -> dict[str, Any]:
+        """The keywords of `Family`."""
+        names = ("min_pixels", "max_pixels", "max_prompt_length", "chat_template_kwargs")
+        return {name: getattr(self, name) for name in names}
+
+
 @dataclass
-class VLMGRPOConfig(GRPOConfig):
+class VLMGRPOConfig(PromptFlags, GRPOConfig):
     """`GRPOConfig` for `VLMGRPOTrainer`. Batch flags count completions, as they do there."""
 
     _VALID_DICT_FIELDS = [*GRPOConfig._VALID_DICT_FIELDS, "eval_sampling", "curriculum_settings", "vllm_engine_kwargs"]
@@ -88,16 +105,6 @@ class VLMGRPOConfig(GRPOConfig):
         self.num_generations_eval = samples
         keep_to_one_gpu(self)
         check_config(self)
-
-    @property
-    def prompt_style(self) -> PromptStyle:
-        return PromptStyle(self.system_prompt, self.question_template)
-
-    @property
-    def prompt_limits(self) -> dict[str, Any]:
-        """The keywords of `Family`."""
-        names = ("min_pixels", "max_pixels", "max_prompt_length", "chat_template_kwargs")
-        return {name: getattr(self, name) for name in names}
 
     @property
     def prompts_per_rollout(self) -> int:

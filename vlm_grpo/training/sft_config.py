@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 from trl import SFTConfig
 
-from vlm_grpo.data import PromptStyle
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.training.config import VLMGRPOConfig, flag
+from vlm_grpo.training.config import PromptFlags, VLMGRPOConfig, flag
 from vlm_grpo.training.machine import fit_to_machine, keep_to_one_gpu
 
 ROWS_STAY_APART = "rows are padded, so that each keeps its own images and positions"
@@ -38,7 +37,7 @@ def as_in_train(name: str) -> Any:
 
 
 @dataclass
-class VLMSFTConfig(SFTConfig):
+class VLMSFTConfig(PromptFlags, SFTConfig):
     _VALID_DICT_FIELDS = [*SFTConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]
     max_skipped_updates: ClassVar[int] = 1  # for `StoppingCallback`; not a flag, since no update is skipped here
 
@@ -67,13 +66,3 @@ class VLMSFTConfig(SFTConfig):
         except ValueError as error:
             raise ConfigError(str(error)) from error
         keep_to_one_gpu(self)
-
-    @property
-    def prompt_style(self) -> PromptStyle:
-        return PromptStyle(self.system_prompt, self.question_template)
-
-    @property
-    def prompt_limits(self) -> dict[str, Any]:
-        """The keywords of `Family`."""
-        names = ("min_pixels", "max_pixels", "max_prompt_length", "chat_template_kwargs")
-        return {name: getattr(self, name) for name in names}

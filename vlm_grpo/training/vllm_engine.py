@@ -109,12 +109,12 @@ class VLLMEngine(Engine):
         if self._nccl and not self._has_worked and not fault.reply.refused:
             self._nccl, plan = False, "Starting it again, with weights sent through shared memory in place of NCCL."
         elif fault.reply.refused or not (self._has_worked or fault.reply.lost):
-            raise _on_every_rank(str(fault)) from None
+            raise EngineError(str(fault)).everywhere() from None
         elif self._restarts >= limit:
-            raise _on_every_rank(
+            raise EngineError(
                 f"{fault} No restart is left (vllm_max_restarts={limit}, in a row). Mend the cause, then "
                 "go on with --resume_from_checkpoint auto."
-            ) from None
+            ).everywhere() from None
         else:
             self._restarts += 1
             plan = f"Restarting it with the current weights ({self._restarts} of {limit})."
@@ -196,9 +196,3 @@ class VLLMEngine(Engine):
         """A colocated engine can take only the memory that the trainer's allocator has handed back."""
         if self.settings.colocated and (self.settings.sleep or self.fleet.folder is None):
             torch.cuda.empty_cache()
-
-
-def _on_every_rank(message: str) -> EngineError:
-    error = EngineError(message)
-    error.on_every_rank = True
-    return error
