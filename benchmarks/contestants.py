@@ -1,5 +1,6 @@
 """Stock GRPOTrainer and ours, set up to do the same work one step at a time."""
 
+import gc
 import io
 import tempfile
 import time
@@ -13,6 +14,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 from transformers import AutoProcessor, LogitsProcessorList, TrainerCallback
+from transformers.utils import is_flash_attn_2_available
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.workloads import Workload
@@ -44,6 +46,8 @@ class Contestant:
         self.work, self.stock, self.watch = work, stock, Stopwatch()
         self.folder = tempfile.TemporaryDirectory()
         rows, self.prompt_ids = one_row(model, work)
+        gc.collect()  # an earlier contestant may still hold the GPU
+        attention = "flash_attention_2" if is_flash_attn_2_available() else "sdpa"
         micro_batch = micro_batch or work.completions
         flags = {
             "per_device_train_batch_size": micro_batch,
@@ -55,7 +59,7 @@ class Contestant:
             "learning_rate": 0.0,
             "save_strategy": "no",
             "bf16": ON_GPU,
-            "model_init_kwargs": {"dtype": "bfloat16" if ON_GPU else "float32"},
+            "model_init_kwargs": {"dtype": "bfloat16" if ON_GPU else "float32", "attn_implementation": attention},
             **({} if stock else {"overwrite_output_dir": True}),
             **flags,
         }

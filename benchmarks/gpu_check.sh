@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# On a machine with an 80 GB GPU: checks the shared prompt's bf16 parity with padded rows, then prints the speed ratios,
+# On a machine with a GPU of 80 GB or more: checks the shared prompt's bf16 parity with padded rows, then prints the speed ratios,
 # on random models of Qwen2-VL-2B's and Qwen2.5-VL-3B's sizes. The first part needs only torch and Transformers.
 set -euo pipefail
 cd "$(dirname "$0")/.."

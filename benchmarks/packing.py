@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.workloads import MODELS, WORKLOADS, ModelSize, Workload, arithmetic_ratio
-from vlm_grpo.packing.attention import kernel_for
+from vlm_grpo.packing.attention import kernel_for, ragged_sdpa
 from vlm_grpo.packing.hooks import shared_prompt
 from vlm_grpo.packing.layout import Layout, Piece, pack
 from vlm_grpo.records import Example, Prompt
@@ -35,7 +35,8 @@ def main() -> int:
     model = build_model(MODELS[options.model])
     kernel = kernel_for(DEVICE, DTYPE, model.get_decoder().layers[0].self_attn.head_dim)
     print(f"{options.model} in {DTYPE} on {DEVICE}; the kernel is {type(kernel).__name__ if kernel else 'SDPA'}.")
-    verdicts = [compare(name, model, WORKLOADS[name], options.repeats) for name in options.workloads]
+    with ragged_sdpa():
+        verdicts = [compare(name, model, WORKLOADS[name], options.repeats) for name in options.workloads]
     return 0 if all(verdicts) else 1
 
 

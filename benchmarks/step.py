@@ -2,7 +2,7 @@
 
 import argparse
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="small")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--updates_only", action="store_true", help="leave out whole steps and memory")
+    parser.add_argument("--micro_batch", type=int, help="stock's, in place of a search for the best")
     options = parser.parse_args()
     size = MODELS[options.model]
     print(f"{options.model}, {torch.get_num_threads()} threads. Ratios are stock's seconds over ours: median (range).")
@@ -29,26 +30,30 @@ def main() -> None:
         for name in options.workloads:
             work = WORKLOADS[name]
             print(f"\n{name}: arithmetic {arithmetic_ratio(work, AutoConfig.from_pretrained(model)):.2f}×", flush=True)
-            in_own_process(compare_time, model, work, options.repeats, options.updates_only)
+            # A process each, so that no part finds the allocator as another set it, or the GPU full.
+            micro_batch = options.micro_batch or in_own_process(best_micro_batch, model, work)
+            in_own_process(compare_time, model, work, micro_batch, options.repeats, not options.updates_only, None)
+            if not options.updates_only and (budget := in_own_process(compare_memory, model, work, micro_batch)):
+                in_own_process(compare_time, model, work, micro_batch, options.repeats, False, budget)
 
 
-def compare_time(model: str, work: Workload, repeats: int, updates_only: bool) -> None:
+def compare_time(model: str, work: Workload, micro_batch: int, repeats: int, steps: bool, budget: int | None) -> None:
     keep_freed_memory()
-    micro_batch = best_micro_batch(model, work)
-    budget = None if updates_only else in_own_process(compare_memory, model, work, micro_batch)
-    stock, ours = Contestant(model, work, True, micro_batch), Contestant(model, work, False)
-    updates = {"update": ours.update}
-    if budget:
-        updates[f"update with a budget of {budget}"] = Contestant(
-            model, work, False, max_tokens_per_micro_batch=budget
-        ).update
-    race(stock.update, updates, repeats)
-    if not updates_only:
-        race(stock.step, {"whole step": ours.step}, repeats)
+    warm_up(model, work)
+    stock = Contestant(model, work, True, micro_batch)
+    ours = Contestant(model, work, False, max_tokens_per_micro_batch=budget)
+    race(f"update with a budget of {budget}" if budget else "update", stock.update, ours.update, repeats)
+    if steps:
+        race("whole step", stock.step, ours.step, repeats)
+
+
+def warm_up(model: str, work: Workload) -> None:
+    Contestant(model, replace(work, completions=2, mean_length=10), True).update()
 
 
 def best_micro_batch(model: str, work: Workload) -> int:
-    Contestant(model, replace(work, completions=2, mean_length=10), True).update()  # warms the process up
+    keep_freed_memory()
+    warm_up(model, work)
     sizes = [size for size in sorted({1, 2, work.completions}) if work.completions % size == 0]
     seconds = {size: Contestant(model, work, True, size).update() for size in sizes}
     print("  stock's update by micro-batch size:", ", ".join(f"{n}: {s:.1f} s" for n, s in seconds.items()), flush=True)
@@ -58,7 +63,7 @@ def best_micro_batch(model: str, work: Workload) -> int:
 def compare_memory(model: str, work: Workload, micro_batch: int) -> int | None:
     """If a whole group takes more memory than stock, the largest token budget that does not, or else the least."""
     return_freed_memory()
-    Contestant(model, replace(work, completions=2, mean_length=10), True).update()
+    warm_up(model, work)
     limit = peak(Contestant(model, work, True, micro_batch))
     found = peak(Contestant(model, work, False))
     print(f"  peak MB of an update: stock {limit:.0f}, ours {found:.0f}", flush=True)
@@ -77,14 +82,12 @@ def peak(contestant: Contestant) -> float:
     return peak_megabytes(contestant.update)
 
 
-def race(stock: Callable[[], float], ours: dict[str, Callable[[], float]], repeats: int) -> None:
+def race(label: str, stock: Callable[[], float], ours: Callable[[], float], repeats: int) -> None:
     """They take turns, and each turn gives one ratio."""
-    runs: Sequence[Callable[[], float]] = [stock, *ours.values()]
-    theirs, *seconds = zip(*([run() for run in runs] for _ in range(repeats)), strict=True)
-    for label, own in zip(ours, seconds, strict=True):
-        ratios = [slow / fast for slow, fast in zip(theirs, own, strict=True)]
-        spread = f"{median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-        print(f"  {label}: {spread}; stock {median(theirs):.2f} s, ours {median(own):.2f} s", flush=True)
+    theirs, own = zip(*((stock(), ours()) for _ in range(repeats)), strict=True)
+    ratios = [slow / fast for slow, fast in zip(theirs, own, strict=True)]
+    spread = f"{median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
+    print(f"  {label}: {spread}; stock {median(theirs):.2f} s, ours {median(own):.2f} s", flush=True)
 
 
 if __name__ == "__main__":

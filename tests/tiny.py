@@ -73,6 +73,7 @@ def qwen(kind, text, vision):
     config = getattr(tf, f"{name}Config")(
         text_config=text,
         vision_config={"depth": 2, "num_heads": 1, "patch_size": patch, **tower, **vision},
+        tie_word_embeddings=text.get("tie_word_embeddings", False),
         **dict(zip(names, ids, strict=True)),
     )
     processor = getattr(tf, f"{name}Processor")(

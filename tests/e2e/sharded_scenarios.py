@@ -77,11 +77,15 @@ def failure(trainer):
         return f"{type(error).__name__}: {error}"
 
 
-def main(model, folder):
-    results = {name: finish(build(model, folder / name, config, **a | b)) for name, (config, a, b) in PARITY.items()}
+def main(model, tied, folder):
+    results = {name: finish(build(tied, folder / name, config, **a | b)) for name, (config, a, b) in PARITY.items()}
     sampled = {"rollout_func": None, "freeze_vision_tower": True, "beta": 0.1, "dynamic_sampling_rounds": 1}
     results["sampled"] = finish(build(model, folder / "sampled", "zero3", **sampled))
-    results["frozen"] = finish(build(model, folder / "frozen", "zero3", freeze_vision_tower=True, beta=0.1))
+    # Resumed between two updates of one rollout, when the features are gone and only rank 0 has images.
+    frozen = {"freeze_vision_tower": True, "beta": 0.1, "num_iterations": 2, "save_strategy": "steps", "save_steps": 1}
+    results["frozen"] = finish(build(model, folder / "frozen", "zero3", **frozen))
+    frozen["resume_from_checkpoint"] = str(folder / "frozen" / "checkpoint-1")
+    results["resumed"] = finish(build(model, folder / "resumed", "zero3", **frozen))
 
     trainer = build(
         model, folder / "non_finite", "zero3", max_steps=9, optim="adamw_torch", save_strategy="steps", save_steps=1
@@ -103,4 +107,4 @@ def main(model, folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -13,9 +13,15 @@ from tests.training.fixtures import GROUP, assert_close, fixed_rollouts, history
 
 
 @pytest.fixture(scope="module")
-def scenarios(tiny_model, tmp_path_factory):
+def tied(tmp_path_factory):
+    """A model whose head is its embedding, like Qwen2.5-VL-3B."""
+    return tiny.save("qwen2_5_vl", tmp_path_factory.mktemp("tied"), text={"tie_word_embeddings": True})
+
+
+@pytest.fixture(scope="module")
+def scenarios(tiny_model, tied, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    with launch(["-m", "tests.e2e.sharded_scenarios", tiny_model(), folder], folder / "log") as run:
+    with launch(["-m", "tests.e2e.sharded_scenarios", tiny_model(), tied, folder], folder / "log") as run:
         run.succeed()
     return folder, [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
 
@@ -26,15 +32,16 @@ def changes(model, original):
 
 
 @pytest.mark.parametrize("name", PARITY)
-def test_unequal_ranks_make_stocks_update_in_one_step(scenarios, tiny_model, tmp_path, name):
+def test_unequal_ranks_make_stocks_update_in_one_step(scenarios, tied, tmp_path, name):
     folder, ranks = scenarios
     args = GRPOConfig(
         str(tmp_path), per_device_train_batch_size=8 * GROUP, use_cpu=True, logging_steps=1, **COMMON | PARITY[name][1]
     )
-    stock = GRPOTrainer(tiny_model(), reward, args, stock_rows(rows=ROWS), rollout_func=fixed_rollouts)
+    stock = GRPOTrainer(tied, reward, args, stock_rows(rows=ROWS), rollout_func=fixed_rollouts)
     stock.train()
+    assert stock.model.lm_head.weight is stock.model.get_input_embeddings().weight
     # A change of weights has fewer exact digits than the gradient that made it, whose norm is compared next.
-    assert_close([changes(tiny.load(folder / name), tiny_model())], [changes(stock.model, tiny_model())], 3e-3)
+    assert_close([changes(tiny.load(folder / name), tied)], [changes(stock.model, tied)], 3e-3)
     for result in (rank[name] for rank in ranks):
         assert [line["grad_norm"] for line in result["log"]] == pytest.approx(history(stock, "grad_norm"), rel=1e-4)
         assert result["steps"] == 2
@@ -59,6 +66,11 @@ def test_a_metric_that_one_rank_logs_is_logged_by_all(scenarios):
 def test_a_frozen_tower_stays_while_the_rest_trains(scenarios, tiny_model, name):
     moved = {name for name, change in changes(tiny.load(scenarios[0] / name), tiny_model()).items() if change.any()}
     assert "lm_head.weight" in moved and not any("visual" in name for name in moved)
+
+
+def test_a_resume_inside_a_rollout_with_a_frozen_tower_ends_where_the_whole_run_does(scenarios):
+    whole, resumed = (tiny.load(scenarios[0] / name).state_dict() for name in ("frozen", "resumed"))
+    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
 
 
 def test_the_transformers_engine_runs_the_sharded_policy(scenarios):

@@ -58,6 +58,21 @@ def test_a_prompt_is_prefilled_once_and_finished_rows_leave(tiny_model):
     assert sum(tokens) == sum(len(prompt.ids) - 1 for prompt in prompts) + drawn
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_large_attention_scores_lose_nothing_to_half_precision(dtype):
+    """A large bias on every key, as in Qwen2, leaves the softmax as it was and the scores near 100,000."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(9, 1, 64) for _ in range(3))
+    query[..., 0] = key[..., 0] = 1024
+    query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+    cache = hf_cache.GroupCache([8], 1, 4, torch.device("cpu"))
+    cache.prefill(range(1))(0, query[:8], key[:8], value[:8], 0.125, 0.0)
+    wanted = (query[8].double() @ key[:, 0].double().T * 0.125).softmax(-1) @ value[:, 0].double()
+    torch.testing.assert_close(
+        cache.decode(0, query[8:], key[8:], value[8:], 0.125, 0.0)[0].double(), wanted, atol=0.03, rtol=0
+    )
+
+
 def test_tokens_follow_the_softmax_and_a_banned_one_never_comes():
     sampling = Sampling(20_000, 1, (), banned_ids=(0, 4), temperature=0.5)
     logits = torch.tensor([50.0, 0.0, 0.5, 1.0, 50.0])

@@ -31,6 +31,8 @@ VLLM = {"use_vllm": True}
         ({"top_entropy_quantile": 0.2, "max_tokens_per_micro_batch": 99}, "Drop one of the two"),
         ({"generation_kwargs": {"num_beams": 2}}, "not num_beams"),
         ({"cache_implementation": "static"}, "own cache"),
+        ({"pad_to_multiple_of": 64}, "no padding"),
+        ({"auto_find_batch_size": True}, "not supported"),
         ({"loss_type": "ppo"}, "Use one of: grpo"),
         ({"temperature": 0.0}, "above 0"),
         ({"num_generations": 1}, "at least 2"),

@@ -50,6 +50,7 @@ def clustered():
 
 CASES = {
     "in the middle of a rollout": lambda: {"steps_per_generation": 2, "num_iterations": 2},
+    "a frozen tower": lambda: {"steps_per_generation": 2, "freeze_vision_tower": True},
     "a moving reference": lambda: {"sync_ref_model": True, "ref_model_sync_steps": 2},
     "the curriculum": lambda: {"rows": clustered(), "curriculum": True, "dynamic_sampling_rounds": 1},
     "a stream": lambda: {"rows": stock_rows().to_iterable_dataset(), "gradient_accumulation_steps": 2},
@@ -95,6 +96,22 @@ def test_resuming_a_finished_run_takes_no_further_step(run):
     flags = {"per_device_train_batch_size": GROUP, "resume_from_checkpoint": "auto"}  # so it ends inside an epoch
     first, again = run(**flags), run(**flags)
     assert again.state.global_step == 2 and torch.equal(first.model.lm_head.weight, again.model.lm_head.weight)
+
+
+@pytest.mark.parametrize("strategy", ["steps", "best"])
+def test_the_checkpoint_at_sigterm_is_kept_beside_the_best_one(run, tmp_path, strategy):
+    keywords = {"callbacks": [Terminate()], "eval_dataset": stock_rows(False)}
+    run(max_steps=9, save_total_limit=1, save_strategy=strategy, eval_strategy="steps", eval_steps=1, keywords=keywords)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
+
+
+def test_overwriting_removes_the_old_model_but_never_the_one_that_the_run_starts_from(run, tmp_path):
+    run(keywords={"peft_config": LoraConfig(r=2)}).save_model()
+    run(overwrite_output_dir=True)
+    assert not list(tmp_path.glob("adapter_*"))
+    with pytest.raises(CheckpointError, match="would delete the model that this run starts from"):
+        make_trainer(str(tmp_path / "checkpoint-2"), tmp_path, overwrite_output_dir=True).train()
+    assert (tmp_path / "checkpoint-2" / "model.safetensors").exists()
 
 
 def test_a_resume_takes_a_changed_learning_rate(run):

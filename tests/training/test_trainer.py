@@ -277,6 +277,15 @@ def test_an_epoch_shows_each_row_once_and_standard_callbacks_fire(tiny_model, tm
     assert len(Dataset.from_parquet(str(tmp_path / "completions" / "completions_00001.parquet"))) == 2 * GROUP
 
 
+def test_no_pass_lets_sdpa_use_cudnn(tiny_model, tmp_path):
+    trainer, allowed = make_trainer(tiny_model(), tmp_path, keywords=SAMPLED, beta=0.1), []
+    for model in (trainer.model, trainer.ref_model):
+        block = model.model.visual.blocks[0].attn
+        block.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    trainer.train()
+    assert allowed == [False] * 4  # generation, the reference, the policy and its recomputation
+
+
 def test_bf16_autocast_runs_the_shared_path(tiny_model, tmp_path):
     trainer = make_trainer(tiny_model("qwen2_vl"), tmp_path, keywords=SAMPLED, bf16=True, beta=0.1)
     try:

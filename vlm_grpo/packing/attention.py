@@ -5,6 +5,7 @@ results are merged by their log-sum-exps. Given the merged output and log-sum-ex
 """
 
 import logging
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -19,8 +20,10 @@ from vlm_grpo.packing.layout import Layout
 
 logger = logging.getLogger(__name__)
 
-# Not cuDNN's, which keeps a graph in host memory for every shape that it meets.
-RAGGED_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+def ragged_sdpa() -> AbstractContextManager[Any]:
+    """SDPA without cuDNN, which keeps a graph in host memory for every shape that it meets, a tower's included."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float = 0.0) -> Tensor:
@@ -80,7 +83,7 @@ def attend_sdpa(
     seen = [[piece] for piece in range(pieces)] + [[owner, pieces + row] for row, owner in enumerate(owners)]
     first = 0 if len(query) == len(key) else pieces
     outputs = []
-    with sdpa_kernel(RAGGED_BACKENDS):
+    with ragged_sdpa():
         for queries, segments in zip(query.split(lengths[first:]), seen[first:], strict=True):
             if len(queries) == 0:
                 continue

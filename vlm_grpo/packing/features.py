@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vlm_grpo.families import Family
+from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.records import Prompt
 
 
@@ -16,5 +17,6 @@ def lacking_features(prompts: Sequence[Prompt]) -> list[Prompt]:
 @torch.no_grad()
 def cache_features(model: Any, family: Family, prompts: Sequence[Prompt]) -> None:
     """One call of the tower a prompt. The features wait on the host: a rollout can hold thousands of images."""
-    for prompt in prompts:
-        prompt.cache["features"] = family.image_features(model, prompt).cpu()
+    with ragged_sdpa():
+        for prompt in prompts:
+            prompt.cache["features"] = family.image_features(model, prompt).cpu()

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from vlm_grpo.families import Family
+from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.packing.hooks import own_attention
 from vlm_grpo.packing.layout import Piece, pack
@@ -44,7 +45,7 @@ class TransformersEngine(Engine):
         draw = generate_plainly if self.family.why_not_packable() else generate_shared
         size = max(1, MAX_ROWS // sampling.n)
         groups: list[list[Completion]] = []
-        with self.whole_model(), _evaluating(self.model), torch.no_grad():
+        with self.whole_model(), _evaluating(self.model), torch.no_grad(), ragged_sdpa():
             if self.frozen_tower:
                 cache_features(self.model, self.family, lacking_features(prompts))
             for start in range(0, len(prompts), size):

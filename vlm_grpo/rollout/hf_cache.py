@@ -13,15 +13,18 @@ GROWTH = 256  # positions added to the completions' cache when it is full
 
 
 class GroupCache:
-    """For N prompts of n completions each. The B live rows are always the first of the completions' cache."""
+    """For N prompts of n completions each. The B live rows are always the first of the completions' cache.
+
+    Keys are kept in float32, as a flash kernel keeps its scores: Qwen2's are too large for half precision.
+    """
 
     def __init__(self, prefix_lengths: Sequence[int], n: int, max_tokens: int, device: torch.device) -> None:
         self.prefix_lengths = tuple(prefix_lengths)
         self.n, self.max_tokens = n, max_tokens
         self.step = 0
         self.rows = torch.arange(len(prefix_lengths) * n, device=device)  # [B], which row each live one is
-        self.shared: dict[int, Tensor] = {}  # a layer's [2, N, H, P, D]
-        self.own: dict[int, Tensor] = {}  # a layer's [2, B, H, capacity, D]
+        self.shared: dict[int, list[Tensor]] = {}  # a layer's keys and values, [N, H, P, D]
+        self.own: dict[int, list[Tensor]] = {}  # the same, [B, H, capacity, D]
         lengths = torch.tensor(self.prefix_lengths, device=device)
         padding = torch.arange(max(prefix_lengths), device=device) >= lengths[:, None]
         self.padding = padding[:, None, None] if padding.any() else None  # [N, 1, 1, P]
@@ -34,25 +37,26 @@ class GroupCache:
         def attender(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
             if layer not in self.shared:
                 shape = (len(self.prefix_lengths), key.size(1), max(self.prefix_lengths), key.size(2))
-                self.shared[layer] = key.new_zeros(2, *shape)
-            for number, part in zip(prompts, torch.stack([key, value]).split(lengths, dim=1), strict=True):
-                self.shared[layer][:, number, :, : part.size(1)] = part.transpose(1, 2)
+                self.shared[layer] = [key.new_zeros(shape, dtype=torch.float32), value.new_zeros(shape)]
+            for cache, new in zip(self.shared[layer], (key, value), strict=True):
+                for number, part in zip(prompts, new.split(lengths), strict=True):
+                    cache[number, :, : len(part)] = part.transpose(0, 1)
             return attend(query, key, value, layout, scale)
 
         return attender
 
     def decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         """The attention for one new token a live row, [B, H, D]."""
-        own_keys, own_values = self._append(layer, key, value)
-        query = (query * scale).unflatten(1, (key.size(1), -1))  # [B, H, queries a key head, D]
+        own_keys, own_values = self._append(layer, key.float(), value)
+        query = (query.float() * scale).unflatten(1, (key.size(1), -1))  # [B, H, queries a key head, D]
         own_scores = query @ own_keys.mT
         if layer not in self.shared:  # prompts of one token
-            return (own_scores.softmax(-1, torch.float32).to(query.dtype) @ own_values).flatten(1, 2)
+            return (own_scores.softmax(-1).to(value.dtype) @ own_values).flatten(1, 2)
         shared_keys, shared_values = self.shared[layer]
         shared_scores = self._by_prompt(query) @ shared_keys.mT
         if self.padding is not None:
             shared_scores.masked_fill_(self.padding, -torch.inf)
-        weights = torch.cat([self._by_row(shared_scores), own_scores], -1).softmax(-1, torch.float32).to(query.dtype)
+        weights = torch.cat([self._by_row(shared_scores), own_scores], -1).softmax(-1).to(value.dtype)
         shared_weights, own_weights = weights.split([shared_keys.size(2), self.step + 1], -1)
         return (self._by_row(self._by_prompt(shared_weights) @ shared_values) + own_weights @ own_values).flatten(1, 2)
 
@@ -65,22 +69,24 @@ class GroupCache:
             return places
         # Only the last rows move, into the holes: the rest of the cache is not copied.
         holes, movers = places[:live][finished[:live]], places[live:][~finished[live:]]
-        for layer, cache in self.own.items():
-            cache[:, holes, :, : self.step] = cache[:, movers, :, : self.step]
-            self.own[layer] = cache[:, :live]
+        for layer, caches in self.own.items():
+            for cache in caches:
+                cache[holes, :, : self.step] = cache[movers, :, : self.step]
+            self.own[layer] = [cache[:live] for cache in caches]
         places[holes] = movers
         self.rows = self.rows[places[:live]]
         return places[:live]
 
-    def _append(self, layer: int, key: Tensor, value: Tensor) -> Tensor:
-        cache = self.own.get(layer)
-        if cache is None or cache.size(3) == self.step:
-            grown = key.new_empty(2, *key.shape[:2], min(self.step + GROWTH, self.max_tokens), key.size(2))
-            if cache is not None:
-                grown[:, :, :, : self.step] = cache
-            cache = self.own[layer] = grown
-        cache[0, :, :, self.step], cache[1, :, :, self.step] = key, value
-        return cache[:, :, :, : self.step + 1]
+    def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        if layer not in self.own:
+            self.own[layer] = [new.new_empty(*new.shape[:2], 0, new.size(2)) for new in (key, value)]
+        caches = self.own[layer]
+        for number, new in enumerate((key, value)):
+            if caches[number].size(2) == self.step:
+                more = new.new_empty(*new.shape[:2], min(GROWTH, self.max_tokens - self.step), new.size(2))
+                caches[number] = torch.cat([caches[number], more], dim=2)
+            caches[number][:, :, self.step] = new
+        return [cache[:, :, : self.step + 1] for cache in caches]
 
     def _by_prompt(self, by_row: Tensor) -> Tensor:
         """[B, H, q, X] as [N, H, n * q, X], so that one product a prompt serves all of its rows."""

@@ -46,12 +46,21 @@ def find_checkpoint(request: str | os.PathLike | bool | None, output_dir: Path, 
     return None
 
 
-def clear_earlier_run(output_dir: Path, resumed: Path | None) -> None:
+def clear_earlier_run(output_dir: Path, resumed: Path | None, source_model: Path) -> None:
     """Remove what a later `auto` or `from_pretrained` could mistake for this run's. Call after `find_checkpoint`."""
     shutil.rmtree(output_dir / STAGING, ignore_errors=True)
-    if resumed is None or resumed.resolve().parent != output_dir.resolve():
-        for folder in _checkpoints(output_dir):
-            shutil.rmtree(folder)
+    if resumed is not None and resumed.resolve().parent == output_dir.resolve():
+        return
+    folders, files = _checkpoints(output_dir), _model_files(output_dir)
+    if source_model.resolve() in [path.resolve() for path in [*folders, *[output_dir] * bool(files)]]:
+        raise CheckpointError(
+            f"Overwriting {output_dir} would delete the model that this run starts from, {source_model}, which a "
+            "resume needs as the reference. Choose another --output_dir."
+        )
+    for folder in folders:
+        shutil.rmtree(folder)
+    for file in files:
+        file.unlink()
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:

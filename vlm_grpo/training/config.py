@@ -91,6 +91,8 @@ class VLMGRPOConfig(PromptFlags, GRPOConfig):
     rank_timeout: float = flag(RANK_TIMEOUT, "Seconds without a sign of life from a rank before the others exit.")
 
     def __post_init__(self) -> None:
+        if isinstance(self.pad_to_multiple_of, int) or str(self.pad_to_multiple_of).isdigit():  # before "auto" is one
+            raise ConfigError("pad_to_multiple_of is not supported: packed rows have no padding. Drop the flag.")
         fit_to_machine(self)
         if self.metric_for_best_model is None and self.eval_strategy != "no":  # type: ignore[has-type]
             self.metric_for_best_model = "eval_mean"

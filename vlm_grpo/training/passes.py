@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vlm_grpo.families import Family
 from vlm_grpo.packing import budget
+from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import TokenScores, packed_scores, padded_scores
@@ -70,7 +71,8 @@ class Passes:
         pieces = [Piece(part[0].prompt, [row.completion.ids for row in part]) for part in batch.parts]
         if not pieces or (batch.needs_tower and not any(piece.prompt.vision for piece in pieces)):
             pieces.append(Piece(self._fillers[batch.needs_tower], [[self.family.tokenizer.eos_token_id]]))
-        with (packed_scores if self.packed else padded_scores)(model, bare, self.family, pieces, **options) as scores:
+        run = packed_scores if self.packed else padded_scores
+        with ragged_sdpa(), run(model, bare, self.family, pieces, **options) as scores:
             yield scores.first(sum(len(row.loss_mask) for row in batch.rows))
 
     def tokens(self, batch: MicroBatch, shared: bool = True) -> int:

@@ -33,7 +33,7 @@ class Planner:
             update.groups = drop_idle(update.groups, self._only_advantages_matter())
             if self.args.max_tokens_per_micro_batch:
                 update.groups = rebalance(update.groups, self.ranks)
-            self._cache_features(update.groups)
+            self.cache_features(update.groups)
             if self.args.kl_reward_coef:
                 continue  # both passes are done
             if number > 0:  # the first update is on-policy: its own pass gives the old log-probs
@@ -55,7 +55,7 @@ class Planner:
         """For each completion, kl_reward_coef × the sum over its tokens of log π_old − log π_ref."""
         if not self.args.kl_reward_coef:
             return [[0.0] * len(rows) for rows in groups]
-        self._cache_features(groups)
+        self.cache_features(groups)
         self._old_pass(groups)
         self._reference_pass(groups)
         penalties = [[self.args.kl_reward_coef * _kl(row) for row in rows] for rows in groups]
@@ -63,7 +63,7 @@ class Planner:
         self.trainer.record({"rollout/kl_penalty": fmean(everyone) if everyone else nan})
         return penalties
 
-    def _cache_features(self, groups: list[Rows]) -> None:
+    def cache_features(self, groups: list[Rows]) -> None:
         with self.meter.stage("policy"), self.trainer.accelerator.autocast():
             self.passes.cache_features(groups)
 

@@ -42,7 +42,7 @@ class SavingTrainer(ReloadingTrainer):
                 self._check_resumable(self.resumed_from)
         with self.ranks.together():
             if self.ranks.is_main:
-                checkpoints.clear_earlier_run(output_dir, self.resumed_from)
+                checkpoints.clear_earlier_run(output_dir, self.resumed_from, Path(self.model.config.name_or_path))
         return None if self.resumed_from is None else str(self.resumed_from)
 
     def _check_resumable(self, checkpoint: Path) -> None:
@@ -102,6 +102,11 @@ class SavingTrainer(ReloadingTrainer):
             self._push_from_checkpoint(str(checkpoint))
         if args.should_save:  # only now, so that a failed save never costs an earlier one
             rotate_checkpoints(str(checkpoint.parent), args.save_total_limit, state.best_model_checkpoint, True)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """With save_total_limit=1 the Trainer would now keep only the best checkpoint, and not the one to resume."""
+        with overridden(self.args, save_total_limit=None):
+            return super()._finalize_training(*args, **kwargs)
 
     def _save_progress(self, folder: Path) -> None:
         """Write what this rank needs for a resume beyond the Trainer's own state. It must not wait for other ranks."""

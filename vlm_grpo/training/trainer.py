@@ -192,7 +192,9 @@ class VLMGRPOTrainer(ResumingTrainer):
             self._log_rollout(harvest.groups, kept, harvest.metrics)
         if overlap and len(self._updates) == 1:  # no sooner, or the next rollout would be over one update behind
             self._rollouts.launch(step)
-        return self._updates.popleft()
+        update = self._updates.popleft()
+        self.planner.cache_features(update.groups)  # already done, unless the update comes from a checkpoint
+        return update
 
     def _accumulate(self, model: Any, update: Update, batch: MicroBatch, is_last: bool) -> Tensor:
         """Add one micro-batch's gradient, and return its share of the loss."""

@@ -44,6 +44,7 @@ class StoppingCallback(TrainerCallback):
             ).everywhere()
         if self.terminated or self._failure:
             control.should_save = control.should_training_stop = True
+            control.should_evaluate = False  # it would come before the save, and the launcher's patience is short
 
     def _note_signal(self, *_: Any) -> None:
         self._signalled = True
