@@ -24,27 +24,24 @@ def logged(folder, key):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_killed_during_a_save_and_at_a_random_moment(tiny_model, tmp_path, setup):
     settings = flags(model_name_or_path=tiny_model(), dataset_name=write_rows(tmp_path), **SETUPS[setup])
-    settings += flags(reward_funcs="tests/toy_rewards.py:varied", max_steps=STEPS, learning_rate=1e-3, beta=0.1)
+    settings += flags(reward_funcs="tests/toy_rewards.py:stalling", max_steps=STEPS, learning_rate=1e-3, beta=0.1)
     settings += flags(num_generations=4, max_completion_length=8, save_steps=2, save_total_limit=1)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
 
-    def start(folder):
+    def start(folder, **env):
         command = ["-m", "vlm_grpo", "train", *settings, *flags(output_dir=folder, resume_from_checkpoint="auto")]
         log = tmp_path / "log"
-        return Launch([sys.executable, *command], log) if setup == "one_process" else launch(command, log)
+        return Launch([sys.executable, *command], log, env) if setup == "one_process" else launch(command, log, env=env)
 
     with start(whole) as run:
         run.succeed()
-    with start(parts) as run:
-        run.wait_until((parts / "checkpoint-2").exists)
-        victims = [run.process] if setup == "one_process" else [run.rank(0), run.rank(1)]
-        run.wait_until(lambda: any(parts.glob(".saving/checkpoint-*/model.safetensors")))
-        for victim in victims:
-            victim.kill()
+    with start(parts, STALL_SAVE_IN=str(parts)) as run:
+        run.wait_until((parts / ".saving" / "checkpoint-4" / "model.safetensors").exists)
+        (run.process if setup == "one_process" else run.rank(0)).kill()
         assert run.wait(120) != 0 and not run.leftovers()
-    assert any(parts.glob(".saving/checkpoint-*")) and len(list(parts.glob("checkpoint-*"))) == 1
+    assert [path.name for path in parts.glob("checkpoint-*")] == ["checkpoint-2"]
     with start(parts) as run:
-        run.wait_until(lambda: any((parts / f"checkpoint-{step}").exists() for step in (6, 8)))
+        run.wait_until(lambda: not (parts / "checkpoint-2").exists())
         time.sleep(random.Random(setup).uniform(0, 0.1))
         (run.process if setup == "one_process" else run.rank(1)).kill()
         assert run.wait(120) != 0 and not run.leftovers()
