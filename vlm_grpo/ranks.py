@@ -1,5 +1,6 @@
 """Python objects and errors, shared between the ranks of a run."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,6 +72,11 @@ class Ranks:
             return
         raised = failure or reports[0]
         raise raised.everywhere() if isinstance(raised, VLMGRPOError) else raised
+
+    def leave_at_exit(self) -> None:
+        """For a run that has ended well: after a failure, closing the process groups could wait for a dead peer."""
+        if self.group is not None:
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def _describe(self, error: Exception | None) -> VLMGRPOError | None:
         if error is None:

@@ -1,10 +1,15 @@
 """Ranks on different machines, with no launcher to end one for the other's sake."""
 
 import sys
+import threading
+import time
+from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 
 from tests.launching import Launch, free_port
+from vlm_grpo.training import watchdog as watching
 
 SCRIPT = """
 import os, signal, sys, time
@@ -35,3 +40,15 @@ def test_a_blocked_rank_exits_with_the_other_ranks_cause(tmp_path, fault, cause)
     with first, second:
         assert first.wait(120) == 1
     assert cause in first.output
+
+
+def test_no_thread_outlives_the_watch(monkeypatch):
+    """One that is still closing its connection when Python shuts down turns a finished run into SIGABRT."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(store.port))
+    monkeypatch.setattr(watching, "_wait_for_trouble", lambda *_: time.sleep(0.5))  # a slow answer from the store
+    before = set(threading.enumerate())
+    with watching.watchdog(SimpleNamespace(rank=0, size=2), timeout=30):
+        assert set(threading.enumerate()) - before
+    assert not set(threading.enumerate()) - before

@@ -64,6 +64,7 @@ def run_and_report(build: Callable[[], Any], save: Callable[[Any], None], args: 
             summary = f"Model: {args.output_dir}"
     if trainer.ranks.is_main:
         print(f"{summary}\nReport: {write_report([Path(args.output_dir)])}", file=sys.stderr)
+    trainer.ranks.leave_at_exit()
     return TERMINATED if trainer.stopping.terminated else 0
 
 

@@ -30,7 +30,8 @@ def watchdog(ranks: Ranks, timeout: float) -> Iterator[None]:
     stop, name = threading.Event(), f"vlm_grpo/{next(_runs)}"
     store = _connect(name, timeout)
     store.add(f"beat/{ranks.rank}", 1)
-    threading.Thread(target=_watch, args=(_connect(name, timeout), ranks, timeout, stop), daemon=True).start()
+    watcher = threading.Thread(target=_watch, args=(_connect(name, timeout), ranks, timeout, stop), daemon=True)
+    watcher.start()
     try:
         yield
     except Exception as error:
@@ -45,6 +46,7 @@ def watchdog(ranks: Ranks, timeout: float) -> Iterator[None]:
         stop.set()
         with suppress(RuntimeError):
             store.set(f"done/{ranks.rank}", "1")
+        watcher.join(GRACE)  # a thread that is inside torch when Python shuts down aborts the process
 
 
 def _connect(name: str, timeout: float) -> dist.Store:
