@@ -88,8 +88,10 @@ class Contestant:
         assert abs(mean - sum(self.work.lengths) / self.work.completions) < 1e-3, "the two sides' work differs"
         return self.watch.step
 
-    def allocate_optimizer(self) -> None:
-        """Give it the state that it has from the second step on."""
+    def make_resident(self) -> None:
+        """Hold what is held from the second step on: the optimiser's state, and weights that were only mapped."""
+        for weight in self.trainer.ref_model.parameters():
+            weight.sum()
         for weight in self.trainer.model.parameters():
             weight.grad = torch.zeros_like(weight)
         self.trainer.create_optimizer().step()

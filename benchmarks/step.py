@@ -78,7 +78,7 @@ def compare_memory(model: str, work: Workload, micro_batch: int) -> int | None:
 
 
 def peak(contestant: Contestant) -> float:
-    contestant.allocate_optimizer()
+    contestant.make_resident()
     return peak_megabytes(contestant.update)
 
 

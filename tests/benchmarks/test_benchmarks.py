@@ -60,7 +60,7 @@ def test_both_contestants_do_the_same_work(tiny_model):
     for stock in (False, True):
         contestant, recorder = Contestant(tiny_model(), WORK, stock, micro_batch=2), Gradients()
         contestant.trainer.add_callback(recorder)
-        contestant.allocate_optimizer()
+        contestant.make_resident()
         contestant.update(), contestant.step()
         assert len(contestant.prompt_ids) == WORK.prompt_tokens
         found.append(recorder.steps[:1])

@@ -60,8 +60,8 @@ class PlainVarlen:
 
 
 PATHS = {
-    "cpu_flash": lambda *tensors: MergedAttention.apply(*tensors, CpuFlash()),
-    "varlen": lambda *tensors: MergedAttention.apply(*tensors, VarlenFlash(PlainVarlen())),
+    "cpu_flash": lambda *tensors: MergedAttention.apply(*tensors, CpuFlash(), None),
+    "varlen": lambda *tensors: MergedAttention.apply(*tensors, VarlenFlash(PlainVarlen()), None),
     "sdpa": attend_sdpa,
 }
 

@@ -7,7 +7,7 @@ import torch
 from tests import tiny
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.records import Example, Sampling
-from vlm_grpo.rollout import hf_cache
+from vlm_grpo.rollout import hf, hf_cache
 from vlm_grpo.rollout.hf import TransformersEngine, generate_plainly
 from vlm_grpo.rollout.hf_sampler import Sampler
 
@@ -89,3 +89,10 @@ def test_greedy_decoding_with_a_penalty_equals_transformers_own(tiny_model):
     [rollout] = TransformersEngine(model, family).generate(prompts[:1], sampling, [0])
     wanted = model.generate(torch.tensor([prompts[0].ids]), max_new_tokens=12, repetition_penalty=1.5)
     assert rollout.completions[0].ids == wanted[0, -12:].tolist()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [1, 5, hf.THIN_ROWS + 1])
+def test_a_thin_product_is_the_linear_layers(rows, bias):
+    linear, inputs = torch.nn.Linear(16, 24, bias), torch.randn(1, rows, 16)
+    torch.testing.assert_close(hf._thin_product(linear, inputs), linear(inputs))

@@ -20,36 +20,57 @@ from vlm_grpo.packing.layout import Layout
 
 logger = logging.getLogger(__name__)
 
+Kept = list[tuple[Tensor, Tensor]]
+"""Where a checkpointed layer leaves its output and log-sum-exp, and takes them from when it runs again."""
+
 
 def ragged_sdpa() -> AbstractContextManager[Any]:
     """SDPA without cuDNN, which keeps a graph in host memory for every shape that it meets, a tower's included."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, dropout: float = 0.0) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float,
+    dropout: float = 0.0,
+    kept: Kept | None = None,
+) -> Tensor:
     """Keys and values are [T, H, D]. So are the queries and the result, or they leave out the prefixes."""
     kernel = kernel_for(query.device, query.dtype, query.size(-1))
     if kernel is None or dropout or 0 in layout.prefix_lengths:
         return attend_sdpa(query, key, value, layout, scale, dropout)
-    return MergedAttention.apply(query, key, value, layout, scale, kernel)
+    return MergedAttention.apply(query, key, value, layout, scale, kernel, kept)
 
 
 class MergedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, kernel: Kernel
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layout: Layout,
+        scale: float,
+        kernel: Kernel,
+        kept: Kept | None,
     ) -> Tensor:
         prefix, skipped = layout.prefix_tokens, len(key) - len(query)
         own_lengths = layout.row_lengths if skipped else layout.prefix_lengths + layout.row_lengths
         own = Segments(own_lengths, own_lengths, True, scale)
         shared = Segments(layout.reader_lengths, layout.prefix_lengths, False, scale)
-        output, lse = kernel.forward(query, key[skipped:], value[skipped:], own)
-        if layout.row_lengths:
+        is_rerun = bool(kept)
+        output, lse = kept.pop() if kept else kernel.forward(query, key[skipped:], value[skipped:], own)
+        if layout.row_lengths and not is_rerun:
             readers = slice(prefix - skipped, None)
             shared_output, shared_lse = kernel.forward(query[readers], key[:prefix], value[:prefix], shared)
             weight = torch.sigmoid(shared_lse - lse[:, readers]).T[..., None]  # the prefix's share of the softmax
             output[readers] = torch.lerp(output[readers].to(weight.dtype), shared_output.to(weight.dtype), weight)
             lse[:, readers] = torch.logaddexp(lse[:, readers], shared_lse)
+        if kept is not None and not is_rerun:
+            kept.append((output.detach(), lse))
         ctx.save_for_backward(query, key, value, output, lse)
         ctx.plan = kernel, own, shared, prefix, skipped
         return output
@@ -69,7 +90,7 @@ class MergedAttention(torch.autograd.Function):
                 own_grads[number] = torch.cat([prefix_grad, own_grads[number]])
             else:
                 own_grads[number][:prefix] += prefix_grad
-        return grad_query, *own_grads, None, None, None
+        return grad_query, *own_grads, None, None, None, None
 
 
 def attend_sdpa(
@@ -119,7 +140,7 @@ def disagreement(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_
         expected = attend_sdpa(query, key, value, layout, head_size**-0.5)
         wanted = [expected, *torch.autograd.grad(expected, inputs, grad)]
         try:
-            output = MergedAttention.apply(query, key, value, layout, head_size**-0.5, kernel)
+            output = MergedAttention.apply(query, key, value, layout, head_size**-0.5, kernel, None)
             found = [output, *torch.autograd.grad(output, inputs, grad)]
         except RuntimeError as error:
             return str(error).splitlines()[0]

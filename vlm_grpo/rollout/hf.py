@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList
 
 from vlm_grpo.families import Family
 from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.packing.features import cache_features, lacking_features
-from vlm_grpo.packing.hooks import own_attention
+from vlm_grpo.packing.hooks import own_attention, swapped_forward
 from vlm_grpo.packing.layout import Piece, pack
 from vlm_grpo.records import Completion, Prompt, Rollout, Sampling
 from vlm_grpo.rollout.engine import Engine
@@ -20,6 +20,7 @@ from vlm_grpo.rollout.hf_sampler import Sampler
 
 MAX_ROWS = 256  # completions decoded together
 PREFILL_TOKENS = 4096  # prompt tokens prefilled together
+THIN_ROWS = 64  # see `_thin_product`
 
 
 class TransformersEngine(Engine):
@@ -70,7 +71,7 @@ def generate_shared(
     cache = GroupCache([len(prompt.ids) - 1 for prompt in prompts], sampling.n, sampling.max_tokens, device)
     tokens = torch.tensor([prompt.ids[-1] for prompt in prompts], device=device).repeat_interleave(sampling.n)
     starts = torch.stack([prompt.positions[:, -1] for prompt in prompts], 1).to(device)  # [A, N]
-    with own_attention(model):
+    with own_attention(model), swapped_forward(_cpu_linears(model), _thin_product):
         _prefill(model, family, prompts, cache)
         for step in range(sampling.max_tokens):
             positions = family.position_ids(starts[:, None, cache.rows // sampling.n] + step)
@@ -96,6 +97,21 @@ def _prefill(model: Any, family: Family, prompts: Sequence[Prompt], cache: Group
                 use_cache=False,
                 logits_to_keep=1,
             )
+
+
+def _cpu_linears(model: Any) -> list[nn.Module]:
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        return []
+    return [module for module in model.get_decoder().modules() if type(module) is nn.Linear]
+
+
+def _thin_product(linear: Any, inputs: Tensor) -> Tensor:
+    """For a few rows, MKL is up to twice as fast with the weights as the left operand."""
+    rows = inputs.flatten(0, -2)
+    if len(rows) > THIN_ROWS:
+        return nn.functional.linear(inputs, linear.weight, linear.bias)
+    columns = linear.weight @ rows.T if linear.bias is None else linear.bias[:, None].addmm(linear.weight, rows.T)
+    return columns.T.contiguous().view(*inputs.shape[:-1], -1)
 
 
 def generate_plainly(
