@@ -10,6 +10,7 @@ from vlm_grpo.demo.result import Result
 from vlm_grpo.demo.shapes import write_split
 from vlm_grpo.evaluation import Evaluation, Policy, ValidationSet, evaluate
 from vlm_grpo.training.config import VLMGRPOConfig
+from vlm_grpo.training.startup import library_bars
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 # With this wording SmolVLM already answers with a bare number, so there is no format to learn, only counting.
@@ -30,7 +31,8 @@ def run_demo(model: str, folder: Path, steps: int, held_out_size: int, seed: int
 
     before = _measure(policy, held_out, seed, "before training", shuffle_images=False)
     trainer.train()
-    trainer.save_model(str(folder / MODEL))
+    with library_bars(shown=False):
+        trainer.save_model(str(folder / MODEL))
     after = _measure(policy, held_out, seed, "after GRPO", shuffle_images=True)
     assert after.commonest is not None and after.shuffled is not None  # every row has a gold and an image
     return Result(before.accuracy, after.accuracy, after.commonest, after.shuffled)

@@ -53,9 +53,9 @@ def load_inputs(model: ModelConfig, data: DataArguments, args: Any, ranks: Ranks
 
 def run_and_report(build: Callable[[], Any], save: Callable[[Any], None], args: Any) -> int:
     """Build a trainer, train, save the model and write the report. Returns the command's exit status."""
-    with _library_bars(shown=args.process_index == 0):
+    with library_bars(shown=args.process_index == 0):
         trainer = build()
-    with _library_bars(shown=False):
+    with library_bars(shown=False):
         trainer.train()
         if trainer.stopping.terminated:
             summary = f"SIGTERM stopped the run at step {trainer.state.global_step}. Use --resume_from_checkpoint auto."
@@ -69,7 +69,7 @@ def run_and_report(build: Callable[[], Any], save: Callable[[Any], None], args: 
 
 
 @contextmanager
-def _library_bars(shown: bool) -> Iterator[None]:
+def library_bars(shown: bool) -> Iterator[None]:
     """Transformers draws a bar on every rank for each load and each save."""
     hide = not shown and transformers_logging.is_progress_bar_enabled()
     if hide:
