@@ -13,6 +13,7 @@ if ! command -v chromium chromium-browser google-chrome >/dev/null; then
 fi
 
 # Two workers of one thread each. A file stays on one worker, since its tests share engines and launches.
+# By default the files with the fewest tests would start last, and those are the slowest.
 export PATH="$PWD/.venv/bin:$PATH" OMP_NUM_THREADS=1
 unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles torch from source
-exec pytest --numprocesses 2 --dist loadfile --durations 15 "$@"
+exec pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15 "$@"
