@@ -61,18 +61,21 @@ class MergedAttention(torch.autograd.Function):
         own_lengths = layout.row_lengths if skipped else layout.prefix_lengths + layout.row_lengths
         own = Segments(own_lengths, own_lengths, True, scale)
         shared = Segments(layout.reader_lengths, layout.prefix_lengths, False, scale)
-        is_rerun = bool(kept)
-        output, lse = kept.pop() if kept else kernel.forward(query, key[skipped:], value[skipped:], own)
-        if layout.row_lengths and not is_rerun:
+        ctx.plan = kernel, own, shared, prefix, skipped
+        if kept:
+            output, lse = kept.pop()
+            ctx.save_for_backward(query, key, value, output, lse)
+            return output
+        output, lse = kernel.forward(query, key[skipped:], value[skipped:], own)
+        if layout.row_lengths:
             readers = slice(prefix - skipped, None)
             shared_output, shared_lse = kernel.forward(query[readers], key[:prefix], value[:prefix], shared)
             weight = torch.sigmoid(shared_lse - lse[:, readers]).T[..., None]  # the prefix's share of the softmax
             output[readers] = torch.lerp(output[readers].to(weight.dtype), shared_output.to(weight.dtype), weight)
             lse[:, readers] = torch.logaddexp(lse[:, readers], shared_lse)
-        if kept is not None and not is_rerun:
+        if kept is not None:
             kept.append((output.detach(), lse))
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.plan = kernel, own, shared, prefix, skipped
         return output
 
     @staticmethod
