@@ -1,6 +1,7 @@
 """A run that is killed twice and resumed ends bit for bit where an uninterrupted one does."""
 
 import random
+import signal
 import sys
 import time
 
@@ -37,8 +38,12 @@ def test_killed_during_a_save_and_at_a_random_moment(tiny_model, tmp_path, setup
         run.succeed()
     with start(parts, STALL_SAVE_IN=str(parts)) as run:
         run.wait_until((parts / ".saving" / "checkpoint-4" / "model.safetensors").exists)
-        (run.process if setup == "one_process" else run.rank(0)).kill()
+        victims = [run.process] if setup == "one_process" else [run.rank(0), run.rank(1)]
+        for blow in (signal.SIGSTOP, signal.SIGKILL):  # a rank that saw the other die would clear the half-written save
+            for victim in victims:
+                victim.send_signal(blow)
         assert run.wait(120) != 0 and not run.leftovers()
+    assert any(parts.glob(".saving/checkpoint-*"))
     assert [path.name for path in parts.glob("checkpoint-*")] == ["checkpoint-2"]
     with start(parts) as run:
         run.wait_until(lambda: not (parts / "checkpoint-2").exists())
