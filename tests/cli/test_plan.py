@@ -11,7 +11,7 @@ import yaml
 
 from tests import tiny
 from tests.launching import ROOT, Launch, flags, free_port, write_rows
-from tests.planning.published import PARAMETERS, SEVEN_B, THREE_B, config_folder
+from tests.planning.published import CONFIGS, HYBRID_9B, PARAMETERS, SEVEN_B, THREE_B, config_folder
 from vlm_grpo.cli import main
 from vlm_grpo.cli.flags import read_flags
 from vlm_grpo.data.video import write_video
@@ -30,7 +30,7 @@ def plan(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(model, *words, **values):
-        folder = config_folder(model, tmp_path) if model in PARAMETERS else model
+        folder = config_folder(model, tmp_path) if model in CONFIGS else model
         capsys.readouterr()
         status = main(["plan", *flags(model_name_or_path=folder, **values), *words, "--json"])
         result = json.loads(capsys.readouterr().out)
@@ -172,6 +172,13 @@ def test_delta_nets_hold_a_state_and_no_cache(plan, tmp_path):
     hybrid = ["linear_attention"] * 3 + ["full_attention"]
     long, short = cache_tokens(hybrid), cache_tokens(hybrid, max_prompt_length=64, max_completion_length=64)
     assert 4 * short < long and 2.5 < long / cache_tokens(["full_attention"] * 4) < 4
+
+
+def test_a_hybrid_model_does_not_fit_with_more_sequences_than_cache_blocks(plan):
+    settings = ZERO3 | {"use_vllm": True, "vllm_mode": "colocate", "max_tokens_per_micro_batch": "auto"}
+    assert plan(HYBRID_9B, **settings)["fits"]
+    assert not plan(HYBRID_9B, vllm_engine_kwargs='{"max_num_seqs": 512}', **settings)["fits"]
+    assert plan(HYBRID_9B, vllm_engine_kwargs='{"max_num_seqs": 512, "enforce_eager": true}', **settings)["fits"]
 
 
 def test_auto_takes_the_largest_budget_that_leaves_its_margin(plan):

@@ -50,6 +50,24 @@ _COUNTS = [8_291_375_616, 3_754_622_976, 1_720_574_976, 1_543_714_304, 8_292_166
 PARAMETERS = dict(zip(CONFIGS, _COUNTS, strict=True))
 
 
+def _qwen3_5(width, inner, layers, heads, value_heads):
+    text = _text(width, inner, layers, heads, 4, tied=False, vocabulary=248320) | {"head_dim": 256}
+    text |= {"linear_num_key_heads": 16, "linear_num_value_heads": value_heads, "mamba_ssm_dtype": "float32"}
+    parts = {"text_config": text, "vision_config": {"out_hidden_size": width}}
+    return {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5", **parts}
+
+
+# These have the published models' main sizes, and Transformers' defaults for the rest.
+HYBRID_9B, HYBRID_27B, THIRTY_TWO_B = "Qwen/Qwen3.5-9B", "Qwen/Qwen3.5-27B", "Qwen/Qwen2.5-VL-32B-Instruct"
+CONFIGS[HYBRID_9B] = _qwen3_5(4096, 12288, 32, 16, 32)
+CONFIGS[HYBRID_27B] = _qwen3_5(5120, 17408, 64, 24, 48)
+CONFIGS[THIRTY_TWO_B] = {
+    **CONFIGS[THREE_B],
+    **_text(5120, 27648, 64, 40, 8, tied=False, vocabulary=152064),
+    "vision_config": CONFIGS[THREE_B]["vision_config"] | {"out_hidden_size": 5120},
+}
+
+
 def config_folder(name, parent):
     """A folder that holds nothing but the model's config.json."""
     folder = parent / name.split("/")[-1]

@@ -1,15 +1,23 @@
 """The memory of generation: vLLM's share of a GPU, or the Transformers engine's cache."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from math import ceil
+
+import torch
+from transformers import PreTrainedConfig
 
 from vlm_grpo.engines.hf.engine import MAX_ROWS, PREFILL_TOKENS
 from vlm_grpo.engines.vllm.settings import VLLMSettings
-from vlm_grpo.planning.run import GIB, Run
+from vlm_grpo.planning.model import ModelSize, model_from_config, size_of
+from vlm_grpo.planning.run import GIB, Run, bytes_of
 
 VLLM_BATCH_TOKENS, VLLM_BATCH_ROWS = 16384, 1024  # its defaults on a large GPU; on a small one, a half and a quarter
 LARGE_GPU = 70 * GIB
 VLLM_PROCESS = 1.0 * GIB  # its CUDA context and graphs, which stay while it sleeps
 SHARE = "gpu_memory_utilization"  # in vllm_engine_kwargs, where it wins over its flag
+ROWS = "max_num_seqs"  # likewise, where it wins over the planned value
+BLOCK_TOKENS = 16  # the tokens of a cache block are a multiple of this
 LOGIT_COPIES = 4  # float32 tensors of rows × vocabulary in a sampler
 
 
@@ -19,6 +27,83 @@ class EngineMemory:
     cache_tokens: int
     asleep: float = 0  # what it holds on a rank's device during an update
     shortfall: str | None = None  # why it cannot start
+
+
+@dataclass(frozen=True)
+class VLLMGpu:
+    """One GPU of an engine. vLLM takes its share whatever it needs, and what its weights and work leave is cache."""
+
+    model: ModelSize
+    memory: float
+    share: float
+    devices: int  # of the engine
+    value_bytes: int
+
+    @classmethod
+    def of(cls, run: Run) -> "VLLMGpu":
+        return cls(run.model, run.device_memory, memory_share(run), run.vllm_tensor_parallel_size, run.compute_bytes)
+
+    @property
+    def weights(self) -> float:
+        return self.model.parameters * self.value_bytes / self.devices
+
+    @property
+    def per_token(self) -> float:
+        return self.model.cache_per_token(self.value_bytes) / min(self.devices, self.model.text.key_heads)
+
+    @property
+    def block(self) -> float:
+        """A hybrid model's cache block: the states of as many layers as attend, or as many bytes of keys and values."""
+        nets, keys = self.model.delta_nets, BLOCK_TOKENS * self.per_token
+        if nets is None:
+            return 0
+        states = self.model.state_per_sequence(self.value_bytes) / nets.layers * self.model.attention_layers
+        return ceil(states / self.devices / keys) * keys
+
+    @property
+    def state(self) -> float:
+        """The blocks that hold one sequence's states."""
+        return self.block * (ceil(self.model.text.depth / self.model.attention_layers) - 1)
+
+    @property
+    def default_rows(self) -> int:
+        return VLLM_BATCH_ROWS // (4 if self.memory < LARGE_GPU else 1)
+
+    def cache(self, rows: int) -> float:
+        """In bytes, if up to `rows` sequences run at once."""
+        text, tokens = self.model.text, VLLM_BATCH_TOKENS // (2 if self.memory < LARGE_GPU else 1)
+        batch = tokens * (3 * text.inner / self.devices + 4 * text.width) * self.value_bytes
+        work = max(batch, rows * self.model.vocabulary * 4 * LOGIT_COPIES)
+        return self.share * self.memory - self.weights - VLLM_PROCESS - work
+
+    def most_rows(self) -> int:
+        """vLLM's default, or fewer if the cache cannot hold the states and one block of keys for as many."""
+        if not (sequence := self.state + self.block):
+            return self.default_rows
+        return max(1, bisect_left(range(1, self.default_rows + 1), True, key=lambda n: n * sequence > self.cache(n)))
+
+
+def max_num_seqs(
+    config: PreTrainedConfig, settings: VLLMSettings, dtype: torch.dtype | str, gpu_memory: float | None = None
+) -> int | None:
+    """The limit on running sequences with which an engine starts. None if vLLM's own will do.
+
+    With CUDA graphs, vLLM refuses a hybrid model if that limit is above the number of its cache blocks. A sequence
+    takes several blocks, so the limit here holds back no sequence that has room, and allows for a far smaller cache.
+    `dtype` is the policy's, and `gpu_memory` is by default that of this machine's smallest GPU.
+    """
+    if "linear_attention" not in (getattr(config.get_text_config(), "layer_types", None) or ()):
+        return None
+    if gpu_memory is None:
+        gpus = range(0 if settings.device == "cpu" else torch.cuda.device_count())
+        gpu_memory = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=None)
+    if gpu_memory is None:
+        return None
+    model = size_of(model_from_config(config, settings.trust_remote_code))
+    share = settings.engine_kwargs.get(SHARE, settings.memory_share)
+    value_bytes = bytes_of(dtype if settings.dtype == "auto" else settings.dtype, config)
+    gpu = VLLMGpu(model, gpu_memory, share, settings.tensor_parallel_size, value_bytes)
+    return rows if (rows := gpu.most_rows()) < gpu.default_rows else None
 
 
 def engine_memory(run: Run) -> EngineMemory:
@@ -38,25 +123,21 @@ def longest_sequence(run: Run) -> int:
     return run.vllm_max_model_length or by_limits
 
 
-def vllm_weights(run: Run) -> float:
-    """On one device."""
-    return run.model.parameters * run.compute_bytes / run.vllm_tensor_parallel_size
-
-
 def _vllm(run: Run) -> EngineMemory:
-    """It takes its share whatever it needs. What its weights and its largest batch leave of that is the cache."""
-    text, devices, share = run.model.text, run.vllm_tensor_parallel_size, memory_share(run)
-    total, small = share * run.device_memory, run.device_memory < LARGE_GPU
-    tokens, rows = VLLM_BATCH_TOKENS // (2 if small else 1), VLLM_BATCH_ROWS // (4 if small else 1)
-    batch = tokens * (3 * text.inner / devices + 4 * text.width) * run.compute_bytes
-    fixed = vllm_weights(run) + VLLM_PROCESS + max(batch, rows * run.model.vocabulary * 4 * LOGIT_COPIES)
-    context, shortfall = run.lengths.prompt + run.lengths.completion, None
-    per_token, state = cache_per_token(run) / min(devices, text.key_heads), state_per_sequence(run) / devices
-    cache_tokens = max(0, int((total - fixed) / (per_token + state / context)))
-    if (needed := fixed + longest_sequence(run) * per_token + state) > total:
+    gpu, longest, shortfall = VLLMGpu.of(run), longest_sequence(run), None
+    rows = run.vllm_engine_kwargs.get(ROWS) or gpu.most_rows()
+    total, cache = gpu.share * gpu.memory, gpu.cache(rows)
+    cache_tokens = max(0, int(cache / (gpu.per_token + gpu.state / (run.lengths.prompt + run.lengths.completion))))
+    # With prefix caching, a sequence has its states twice as it crosses from one block to the next.
+    if (needed := total - cache + longest * gpu.per_token + gpu.block + 2 * gpu.state) > total:
         shortfall = (
-            f"vLLM's share of {share:g} is {total / GIB:.1f} GiB. It needs {needed / GIB:.1f} GiB for its weights "
-            f"({vllm_weights(run) / GIB:.1f} GiB), its work and one sequence of {longest_sequence(run):,} tokens."
+            f"vLLM's share of {gpu.share:g} is {total / GIB:.1f} GiB. It needs {needed / GIB:.1f} GiB for its weights "
+            f"({gpu.weights / GIB:.1f} GiB), its work and one sequence of {longest:,} tokens."
+        )
+    elif rows * gpu.block > cache and not run.vllm_engine_kwargs.get("enforce_eager"):
+        shortfall = (
+            f"vllm_engine_kwargs sets {ROWS}={rows}, and vLLM's cache has {cache // gpu.block:.0f} blocks for this "
+            f"model's states, which is the most that it accepts. Take {ROWS} out."
         )
     asleep = (VLLM_PROCESS if run.vllm_enable_sleep_mode else total) if run.colocated else 0
     return EngineMemory(total, cache_tokens, asleep, shortfall)
@@ -64,8 +145,8 @@ def _vllm(run: Run) -> EngineMemory:
 
 def _vllm_on_cpu(run: Run) -> EngineMemory:
     """There its cache is 1 GiB, and it never sleeps."""
-    total = vllm_weights(run) + GIB
-    return EngineMemory(total, int(GIB / max(1, cache_per_token(run))), total if run.colocated else 0)
+    total, per_token = VLLMGpu.of(run).weights + GIB, run.model.cache_per_token(run.compute_bytes)
+    return EngineMemory(total, int(GIB / max(1, per_token)), total if run.colocated else 0)
 
 
 def _transformers(run: Run) -> EngineMemory:
@@ -76,7 +157,7 @@ def _transformers(run: Run) -> EngineMemory:
     prompts = groups if run.packed else group
     cache_tokens = prompts * run.lengths.prompt + groups * group * run.lengths.completion
     cache = cache_tokens * model.attention_layers * text.keys * (4 + run.compute_bytes)  # its keys are in float32
-    cache += groups * group * state_per_sequence(run)
+    cache += groups * group * model.state_per_sequence(run.compute_bytes)
     prefilled = min(prompts * run.lengths.prompt, max(PREFILL_TOKENS, run.lengths.prompt))
     work = max(
         prefilled * (3 * text.inner + 6 * text.width) * run.compute_bytes,
@@ -86,13 +167,3 @@ def _transformers(run: Run) -> EngineMemory:
     gathered = (model.parameters + model.adapter) * run.weight_bytes if spread else 0
     casts = model.trainable * run.compute_bytes if run.trainable_bytes > run.compute_bytes else 0
     return EngineMemory(cache + work + gathered + casts, cache_tokens)
-
-
-def cache_per_token(run: Run) -> int:
-    return 2 * run.model.attention_layers * run.model.text.keys * run.compute_bytes
-
-
-def state_per_sequence(run: Run) -> int:
-    """The delta nets' states, in float32, and the last three inputs of their convolutions."""
-    nets = run.model.delta_nets
-    return nets.layers * (4 * nets.state + 3 * nets.projected * run.compute_bytes) if nets else 0

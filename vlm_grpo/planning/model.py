@@ -9,7 +9,7 @@ import torch
 import transformers
 from peft import get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GradientCheckpointingLayer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
 
 from vlm_grpo.errors import ConfigError
@@ -58,7 +58,7 @@ class DeltaNets:
 
 @dataclass(frozen=True)
 class ModelSize:
-    """All counts are of parameters, not bytes."""
+    """The fields count parameters, not bytes."""
 
     parameters: int  # without an adapter
     trainable: int  # with an adapter
@@ -88,6 +88,14 @@ class ModelSize:
     def frozen(self) -> int:
         return self.parameters + self.adapter - self.trainable
 
+    def cache_per_token(self, value_bytes: int) -> int:
+        return 2 * self.attention_layers * self.text.keys * value_bytes
+
+    def state_per_sequence(self, value_bytes: int) -> int:
+        """The delta nets' states, in float32, and the last three inputs of their convolutions."""
+        nets = self.delta_nets
+        return nets.layers * (4 * nets.state + 3 * nets.projected * value_bytes) if nets else 0
+
     def with_frozen_tower(self) -> "ModelSize":
         return replace(self, trainable=self.trainable - self.trainable_tower, trainable_tower=0)
 
@@ -102,17 +110,20 @@ def empty_model(
 ) -> Any:
     """The model on the meta device, where parameters have shapes and no values."""
     config = load_config(name_or_path, trust_remote_code, revision)
-    auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
     try:
-        with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would allocate and shard real parameters
-            model = (
-                architecture(config) if architecture else auto.from_config(config, trust_remote_code=trust_remote_code)
-            )
-            return get_peft_model(model, copy.deepcopy(peft_config)) if peft_config else model
+        return model_from_config(config, trust_remote_code, peft_config)
     except ValueError as error:
         remedy = " Name the layers with --lora_target_modules, such as all-linear." if peft_config else ""
         raise ConfigError(f"Cannot build the model {name_or_path!r}: {str(error).splitlines()[0]}{remedy}") from error
+
+
+def model_from_config(config: PreTrainedConfig, trust_remote_code: bool, peft_config: Any = None) -> Any:
+    config = copy.deepcopy(config)  # building a model writes to its config
+    auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would allocate and shard real parameters
+        model = architecture(config) if architecture else auto.from_config(config, trust_remote_code=trust_remote_code)
+        return get_peft_model(model, copy.deepcopy(peft_config)) if peft_config else model
 
 
 def size_of(model: Any) -> ModelSize:

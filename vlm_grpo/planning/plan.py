@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from vlm_grpo.planning import schedule
-from vlm_grpo.planning.engine import SHARE, memory_share
+from vlm_grpo.planning.engine import ROWS, SHARE, memory_share
 from vlm_grpo.planning.memory import MARGIN, Memory, host_bytes, memory_of
 from vlm_grpo.planning.run import GIB, Run
 from vlm_grpo.planning.split import Split, best_split
@@ -125,7 +125,7 @@ class Plan:
         ]
         if run.use_vllm and run.on_gpu:
             lines.insert(2, f"vLLM takes {memory_share(run):g} of a GPU.")
-        if run.use_vllm and (others := sorted(run.vllm_engine_kwargs.keys() - {SHARE})):
+        if run.use_vllm and (others := sorted(run.vllm_engine_kwargs.keys() - {SHARE, ROWS})):
             lines.append(f"These vllm_engine_kwargs do not change vLLM's memory: {', '.join(others)}.")
         machines = self.supply.machines
         if run.on_gpu and (gpus := run.ranks // machines + self._engine_gpus()) * machines > 1:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
-from vlm_grpo.planning.engine import cache_per_token, state_per_sequence, vllm_weights
+from vlm_grpo.planning.engine import VLLMGpu
 from vlm_grpo.planning.memory import Memory, optimizer_state
 from vlm_grpo.planning.run import Run
 
@@ -84,9 +84,10 @@ def step_time(run: Run, memory: Memory, supply: Supply) -> StepTime:
     waves = groups * (run.lengths.prompt + written) / max(1, memory.engine.cache_tokens)
     # The longest completion reaches the limit. Rollouts that run side by side share their steps.
     steps = run.lengths.completion * max(1 / supply.rollouts(run), waves * MEAN_COMPLETION)
-    latency = max(vllm_weights(run) / speed.bandwidth, 0 if run.use_vllm else PYTHON_PER_LAYER * model.text.depth)
+    latency = max(VLLMGpu.of(run).weights / speed.bandwidth, 0 if run.use_vllm else PYTHON_PER_LAYER * model.text.depth)
     context = run.lengths.prompt + run.lengths.completion * MEAN_COMPLETION / 2
-    read = groups * written * (context * cache_per_token(run) + 2 * state_per_sequence(run))
+    per_token, state = model.cache_per_token(run.compute_bytes), model.state_per_sequence(run.compute_bytes)
+    read = groups * written * (context * per_token + 2 * state)
     computed = groups * (tower + prompt + completions)
     generation = steps * latency + (read / speed.bandwidth + computed / rate) / devices
     sync = model.parameters * run.compute_bytes / SYNC_RATE if run.use_vllm else 0

@@ -36,7 +36,7 @@ from vlm_grpo.planning import (
     size_of,
 )
 from vlm_grpo.planning.activations import update_tokens
-from vlm_grpo.planning.engine import vllm_weights
+from vlm_grpo.planning.engine import VLLMGpu
 from vlm_grpo.planning.memory import pass_bytes
 from vlm_grpo.planning.remedies import flags_that_fit, installs
 from vlm_grpo.planning.run import bits_of, bytes_of
@@ -110,8 +110,8 @@ def _obstacle(run: Run) -> str | None:
     model = run.model if run.deepspeed else run.model.with_frozen_tower()  # on text rows, it gets no gradient
     memory = memory_of(replace(run, model=model, max_tokens_per_micro_batch=None))
     engine = memory.engine.total if run.colocated and run.on_gpu else 0
-    if engine and engine < vllm_weights(run):
-        return f"vLLM's share is {engine / GIB:.1f} GiB, and its weights are {vllm_weights(run) / GIB:.1f} GiB."
+    if engine and engine < (weights := VLLMGpu.of(run).weights):
+        return f"vLLM's share is {engine / GIB:.1f} GiB, and its weights are {weights / GIB:.1f} GiB."
     held = memory.resident
     if engine and run.vllm_enable_sleep_mode:
         held, engine = (memory.between_updates, engine) if memory.between_updates + engine > held else (held, 0)
