@@ -27,7 +27,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from benchmarks.contestants import by_length, quiet
 from tests import tiny
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
-from vlm_grpo.training.config.machine import deepspeed_config
+from vlm_grpo.config.machine import deepspeed_config
 from vlm_grpo.training.zero3.leaves import LeafModules
 
 MOST_HOOKS, MOST_WITHOUT_PREFETCH = 600, 0.05

@@ -5,27 +5,36 @@ python data_tools/cluster.py --model_name_or_path Qwen/Qwen2.5-Math-1.5B --datas
 Rows are clustered by the model's hidden states, pictures included, and ranked by how often it answers them rightly.
 """
 
-import argparse
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from tqdm import tqdm
 
-from vlm_grpo.cli.policy import parse_policy_flags, policy_parser
+from vlm_grpo.cli.policy import parse_policy_flags
+from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.data import Examples, load_train_set, write_parquet
-from vlm_grpo.data.arguments import data_arguments
+from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.tools.outputs import refuse_existing
 from vlm_grpo.data.tools.prepare import run_tool
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.evaluation import Policy, ValidationSet
 from vlm_grpo.evaluation.embeddings import embeddings, prompt_states
 from vlm_grpo.evaluation.loading import open_family, open_policy, usable_examples
-from vlm_grpo.flags import adder, whole_number
+from vlm_grpo.flags import at_least, flag, flags_of
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.sampling.clustering import curriculum_columns, k_means
 from vlm_grpo.tools import Toolbox
+
+
+@dataclass
+class ClusterFlags(PolicyFlags):
+    output: Path = flag(None, "A new Parquet file.", required=True)
+    clusters: int = flag(64, "How many to make.", at_least(1))
+    num_generations: int = flag(8, "Completions behind each pass rate.", at_least(1))
+    temperature: float = flag(1.0, "The sampling temperature.")
 
 
 def main(argv: list[str]) -> None:
@@ -33,7 +42,7 @@ def main(argv: list[str]) -> None:
     toolbox = Toolbox.of(args)
     scorer = Scorer(*toolbox.with_rewards(args.reward_funcs, args.reward_weights), args).accuracy_only()
     family = open_family(args, toolbox)
-    examples = usable_examples(load_train_set(data_arguments(args)), family, args)
+    examples = usable_examples(load_train_set(flags_of(DataArguments, args)), family, args)
     if args.clusters > len(examples):
         raise ConfigError(f"--clusters {args.clusters} is over the {len(examples):,} rows. Lower it.")
     vset = ValidationSet("rows", examples, args.num_generations, args.temperature, 1.0)
@@ -52,14 +61,9 @@ def main(argv: list[str]) -> None:
         print("All rows have the same pass rate, so the ranks are random. Check the prompt, the reward and the model.")
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
-    parser = policy_parser("data_tools/cluster.py", __doc__)
-    add = adder(parser)
-    add("output", type=Path, required=True, help="A new Parquet file.")
-    add("clusters", type=whole_number(1), default=64, help="Default: 64.")
-    add("num_generations", type=whole_number(1), default=8, help="Completions behind each pass rate (default: 8).")
-    add("temperature", type=float, default=1.0, help="Default: 1.")
-    args = parse_policy_flags(parser, argv, ignored=("dataset_name", "eval_dataset_name"))
+def parse(argv: list[str]) -> ClusterFlags:
+    ignored = ("dataset_name", "eval_dataset_name")
+    args, _ = parse_policy_flags(ClusterFlags, "data_tools/cluster.py", __doc__, argv, ignored)
     if args.eval_dataset_name:
         raise ConfigError("Only training rows need clusters. Drop --eval_dataset_name.")
     refuse_existing(args.output)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from vlm_grpo.data.arguments import DataArguments, data_arguments
+from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.images import check_images
 from vlm_grpo.data.layouts.image_refs import URL
 from vlm_grpo.data.load import scan_train_set
@@ -23,12 +23,12 @@ from vlm_grpo.data.tools.downloads import download_all, local_copy
 from vlm_grpo.data.tools.outputs import new_output, refuse_existing
 from vlm_grpo.data.tools.prepare import run_tool
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.flags import add_fields, whole_number
+from vlm_grpo.flags import add_flags, flags_of, whole_number
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_fields(parser, DataArguments)
+    add_flags(parser, DataArguments)
     parser.add_argument("--output", type=Path, required=True, help="A new Parquet file.")
     parser.add_argument("--workers", type=whole_number(1), default=8, help="Downloads at once (default: 8).")
     parser.add_argument("--timeout", type=whole_number(1), default=60, help="Seconds for one image (default: 60).")
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     if args.eval_dataset_name or args.output.suffix != ".parquet":
         raise ConfigError("One run writes one file. Name it --output NAME.parquet, and run again for a validation set.")
     refuse_existing(args.output)
-    rows, folder = scan_train_set(data_arguments(args)), args.output.with_name(f"{args.output.name}.downloads")
+    rows, folder = scan_train_set(flags_of(DataArguments, args)), args.output.with_name(f"{args.output.name}.downloads")
     urls = [path for _, path in image_paths(rows) if URL.match(path)]
     failures = download_all(urls, folder, args.workers, args.timeout)
     faults = image_faults(rows, failures) | stored_faults(rows)

@@ -23,8 +23,8 @@ def parts_importing(library):
 @pytest.mark.parametrize(
     ("library", "parts"),
     [
-        ("trl", {"training", "cli", "tools"}),
-        ("accelerate", {"training"}),
+        ("trl", {"training", "cli", "tools", "config"}),
+        ("accelerate", {"training", "config"}),
         ("deepspeed", {"training", "engines"}),
         ("vllm", {"engines"}),
         ("vlm_grpo.training", {"training", "cli", "demo", "__init__.py"}),

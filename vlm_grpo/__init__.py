@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vlm_grpo.training.config import VLMGRPOConfig
+    from vlm_grpo.config.grpo import VLMGRPOConfig
     from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 __version__ = "0.1.0"
 __all__ = ["VLMGRPOConfig", "VLMGRPOTrainer"]
 
 # Imported on first use, so that the rewards and `vlm-grpo --help` do not wait for torch.
-_HOMES = {"VLMGRPOConfig": "vlm_grpo.training.config.grpo", "VLMGRPOTrainer": "vlm_grpo.training.trainer"}
+_HOMES = {"VLMGRPOConfig": "vlm_grpo.config.grpo", "VLMGRPOTrainer": "vlm_grpo.training.trainer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -298,6 +298,7 @@ class ScoredGroup(Group):
     rewards: dict[str, list[float | None]]  # [G] for each reward's name; None where it does not apply
     totals: list[float | None]  # [G], the weighted sum; None where no reward applies
     accuracy: list[float | None]  # [G], the reward that says whether the answer is right
+    failed: list[bool] = field(default_factory=list)  # [G] or empty; a reward gave no verdict, so the total is None
     advantages: list[float] = field(default_factory=list)  # [G]; empty in validation
     right_threshold: float = 1.0  # the accuracy from which an answer counts as right
 

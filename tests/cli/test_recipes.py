@@ -2,8 +2,8 @@ import pytest
 
 from tests.launching import ROOT
 from vlm_grpo.cli.flags import parse_flags, read_flags
-from vlm_grpo.cli.policy import policy_parser
-from vlm_grpo.cli.recipes import parse_with_recipe
+from vlm_grpo.cli.recipes import parse_command
+from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.training.build import FLAG_GROUPS
 from vlm_grpo.training.inputs import completed
@@ -101,14 +101,13 @@ def test_a_repeated_key_is_pointed_out(recipe, caplog):
 
 def test_another_command_takes_the_keys_that_it_has_flags_for(recipe):
     argv = recipe("beta: 1\nmax_prompt_length: null\nseed: null\nmax_pixels: 1e5\nreward_weights: [2]\ndtype: float16")
-    parser = policy_parser("eval", None)
-    args = parse_with_recipe(parser, argv, ignored=["dtype"])
+    args, _ = parse_command(PolicyFlags, "eval", None, argv, ignored=["dtype"])
     assert (args.max_prompt_length, args.seed, args.max_pixels, args.dtype) == (None, 0, 100_000, "auto")
     assert args.reward_weights == [2]
-    args = parse_with_recipe(parser, [*argv, "--reward-funcs", "math", "count", "--max_pixels", "7"])
+    args, _ = parse_command(PolicyFlags, "eval", None, [*argv, "--reward-funcs", "math", "count", "--max_pixels", "7"])
     assert (args.reward_weights, args.max_pixels) == (None, 7)
     for path in ROOT.glob("launch/*.yaml"):
-        parse_with_recipe(parser, ["--config", str(path)])
+        parse_command(PolicyFlags, "eval", None, ["--config", str(path)])
 
 
 @pytest.mark.parametrize(

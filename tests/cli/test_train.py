@@ -2,14 +2,13 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import MISSING, fields
+from dataclasses import fields
 
 import pytest
 
 from tests import tiny
 from tests.launching import flags, logged, write_rows
 from vlm_grpo.cli import main, sft, train
-from vlm_grpo.cli.help import MAIN_FLAGS
 from vlm_grpo.runlog import read_events
 from vlm_grpo.training.build import FLAG_GROUPS
 from vlm_grpo.training.sft.build import FLAG_GROUPS as SFT_FLAG_GROUPS
@@ -70,11 +69,8 @@ def test_a_missing_image_or_a_long_prompt_stops_the_run_unless_rows_may_be_skipp
 
 
 @pytest.mark.parametrize(("module", "groups"), [(train, FLAG_GROUPS), (sft, SFT_FLAG_GROUPS)])
-def test_the_help_has_true_defaults_and_no_refused_flag_and_help_all_has_every_flag(capsys, module, groups):
+def test_the_help_has_no_refused_flag_and_help_all_has_every_flag(capsys, module, groups):
     declared = {flag.name: flag for group in groups for flag in fields(group)}
-    for name in module.SHOWN.split():
-        flag, (default, _) = declared[name], (MAIN_FLAGS | getattr(module, "CHANGED", {}))[name]
-        assert (default or None) == ((flag.default_factory() if flag.default is MISSING else flag.default) or None)
     listed = {}
     for flag in ("--help", "--help-all"):
         with pytest.raises(SystemExit, match="0"):

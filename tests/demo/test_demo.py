@@ -48,9 +48,8 @@ def test_a_text_only_model_is_refused_before_anything_is_written(tiny_model, tmp
 
 @pytest.mark.parametrize("flag", [("--max_steps", "0"), ("--held_out_size", "1"), ("--seed", "-1")])
 def test_impossible_numbers_are_refused(tmp_path, capsys, flag):
-    with pytest.raises(SystemExit):
-        demo("unused", tmp_path, *flag)
-    assert f"{flag[0]}: {flag[1]} is not a whole number" in capsys.readouterr().err
+    assert demo("unused", tmp_path, *flag) == 1
+    assert f"{flag[0][2:]}={flag[1]} cannot work" in capsys.readouterr().err
 
 
 def test_interrupted_demos_move_aside_and_other_files_stay(tmp_path):

@@ -14,7 +14,7 @@ UV = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), o
 SCRIPT = """
 import sys, vlm_grpo
 from vlm_grpo.cli import main
-from vlm_grpo.training.config.machine import deepspeed_config
+from vlm_grpo.config.machine import deepspeed_config
 
 for path in [vlm_grpo.__file__, *map(deepspeed_config, ["zero2", "zero3", "zero3_offload"])]:
     assert path.startswith(sys.argv[1]), path

@@ -122,6 +122,7 @@ def test_an_earlier_evaluation_is_replaced_only_when_asked(command, capsys):
         ({"num_generations": 4, "temperature": 0}, "would be equal"),
         ({"max_prompt_length": 5}, "over max_prompt_length=5"),
         ({"output_dir": "train.json/out"}, "Cannot make"),
+        ({"vllm_tensor_parallel_size": 2}, "no effect without vLLM"),
         ({"by": "topic"}, "No row has a value in the column topic"),
         ({"dataset_name": "no\x1b[2Jfile.json"}, "no\\x1b[2Jfile.json"),
     ],
@@ -133,10 +134,8 @@ def test_a_mistake_gets_one_message(command, capsys, changes, message):
 
 @pytest.mark.slow
 def test_flags_that_have_no_effect_are_pointed_out_and_escape_sequences_are_spelt_out(command, capsys, caplog):
-    idle = {"top_p": 0.5, "vllm_tensor_parallel_size": 2, "dataset_train_split": "test"}
-    assert command(**idle, shuffle_images=False, output_dir="out\x1b[2J") == 0
-    assert "top_p has no effect" in caplog.text and "--vllm_tensor_parallel_size has no effect" in caplog.text
-    assert "SOURCE@test" in caplog.text
+    assert command(top_p=0.5, shuffle_images=False, output_dir="out\x1b[2J") == 0
+    assert "top_p has no effect" in caplog.text
     assert "out\\x1b[2J/summary.json" in capsys.readouterr().err
 
 

@@ -62,7 +62,7 @@ def test_names_and_files_are_loaded(of):
         ({"environment": ["own.py:add"]}, "add needs the argument `a`.*goes in --tools"),
         ({"tool_call_format": "hermes", "max_tool_images": 8}, "tool_call_format=hermes has no effect"),
         ({"environment": ["zoom", "own.py:Game"]}, "Give each a name"),
-        ({"tools": ["zoom"], "tool_timeout": float("nan")}, "tool_timeout is nan"),
+        ({"tools": ["zoom"], "tool_timeout": float("nan")}, "tool_timeout=nan"),
         ({"max_tool_calling_iterations": 2}, "no effect here. Pass --tools or --environment"),
         ({"tools": ["own.py:add"], "zoom_pixels": 4096}, "no effect here. Pass --environment zoom"),
     ],

@@ -1,33 +1,43 @@
-"""`vlm-grpo check`: read every row, image and video, show what was understood, and report every fault at once."""
+"""Read every row, image and video, show how they were understood, and list every fault. A fault gives exit status 1.
 
-import argparse
+With a model, its processor shows and measures the prompts. No weights are loaded.
+"""
+
 import json
 import statistics
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from vlm_grpo.cli.output import show
-from vlm_grpo.cli.recipes import add_recipe_flag, mapping, parse_with_recipe
-from vlm_grpo.data.arguments import DataArguments, data_arguments
+from vlm_grpo.cli.recipes import parse_command
+from vlm_grpo.config.policy import RecipeFlag, SourceFlags
+from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.audit import Audit, leaks
 from vlm_grpo.data.load import scan_eval_sets, scan_train_set
-from vlm_grpo.data.prompts import LIMIT_FLAGS, PromptFlags, prompt_style, prompt_text
+from vlm_grpo.data.prompts import LimitFlags, PromptFlags, prompt_text
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import SWITCH, add_fields, adder
+from vlm_grpo.flags import flag, flags_of
 from vlm_grpo.records import Example, Prompt
 from vlm_grpo.rewards import RewardFlags, Scorer, resolve_reward
 from vlm_grpo.terminal import printable
 from vlm_grpo.tools import OfferFlags, Toolbox
 from vlm_grpo.tools.loading import OFF
 
-UNSET = object()  # not None, which in a recipe lifts a limit
 SHOWN_CHARACTERS = 3000
+
+
+@dataclass
+class CheckFlags(RewardFlags, OfferFlags, LimitFlags, PromptFlags, SourceFlags, DataArguments, RecipeFlag):
+    rows: bool = flag(False, "Print one JSON line per training row. The report then goes to standard error.")
+    reward_funcs: list[str] | None = flag(None, "The rewards that must read each reference (default: accuracy).")
 
 
 def main(argv: list[str]) -> int:
     args = _parse(argv)
-    data, style, scorer = data_arguments(args), prompt_style(args), _scorer(args)
+    data, style, scorer = flags_of(DataArguments, args), args.prompt_style, _scorer(args)
     sets = [("the training data", scan_train_set(data, warn=False))]
     sets += [(f"validation set {name}", rows) for name, rows in scan_eval_sets(data, warn=False).items()]
     encode = _encoder(args) if args.model_name_or_path else None
@@ -50,34 +60,15 @@ def main(argv: list[str]) -> int:
     return 1 if faults else 0
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="vlm-grpo check",
-        usage="%(prog)s --dataset_name X [flags]",
-        description="Read every row, image and video, show how they were understood, and list every fault. The exit "
-        "status is 1 if there is a fault.",
-    )
-    add_fields(parser, DataArguments)
-    add = adder(parser)
-    add("rows", **SWITCH, help="Print one JSON line per training row. The report then goes to standard error.")
-    add_recipe_flag(parser, "A training recipe, from which the flags listed here are taken.")
-    add_fields(parser, PromptFlags)
-    add("model_name_or_path", help="Show and measure the prompts with this model's processor. No weights are loaded.")
-    add("trust_remote_code", **SWITCH, default=False, help="As in training.")
-    for name in LIMIT_FLAGS:
-        add(name, type=mapping if name.endswith("kwargs") else int, default=UNSET, help="As in training.")
-    add_fields(parser, OfferFlags)
-    add("reward_funcs", nargs="+", help="The rewards that must be able to read each gold (default: accuracy).")
-    add_fields(parser, RewardFlags)
-    args = parse_with_recipe(parser, argv)
-    given = [name for name in LIMIT_FLAGS if getattr(args, name) is not UNSET]
-    given += [name for name in ("tools", "environment") if getattr(args, name)]
+def _parse(argv: list[str]) -> CheckFlags:
+    args, typed = parse_command(CheckFlags, "vlm-grpo check", __doc__, argv, "%(prog)s --dataset_name X [flags]")
+    given = [name for name in (*args.prompt_limits, "tools", "environment") if name in typed]
     if given and not args.model_name_or_path and not args.config:
         raise ConfigError(f"--{given[0]} concerns a model's prompts. Pass --model_name_or_path too.")
     return args
 
 
-def _scorer(args: argparse.Namespace) -> Scorer | None:
+def _scorer(args: CheckFlags) -> Scorer | None:
     """Reward models read no gold, so they are not loaded."""
     names = args.reward_funcs or ([] if args.solution_column == "none" else ["accuracy"])
     functions = [name for name in names if name != OFF and resolve_reward(name)]
@@ -86,13 +77,11 @@ def _scorer(args: argparse.Namespace) -> Scorer | None:
     return Scorer(functions, flags=args) if functions else None
 
 
-def _encoder(args: argparse.Namespace) -> Callable[[Example], Prompt]:
+def _encoder(args: CheckFlags) -> Callable[[Example], Prompt]:
     from vlm_grpo.families import family_from_pretrained
-    from vlm_grpo.training.config import VLMGRPOConfig
 
-    given = {name: getattr(args, name) for name in LIMIT_FLAGS if getattr(args, name) is not UNSET}
-    limits = {name: getattr(VLMGRPOConfig, name) for name in LIMIT_FLAGS} | given
-    family = family_from_pretrained(args.model_name_or_path, trust_remote_code=args.trust_remote_code, **limits)
+    source: dict[str, Any] = {"trust_remote_code": args.trust_remote_code, "revision": args.model_revision}
+    family = family_from_pretrained(args.model_name_or_path, **source, **args.prompt_limits)
     Toolbox.of(args).attach(family)  # the tools' descriptions count towards a prompt's length
     return family.encode
 

@@ -1,26 +1,36 @@
-"""`vlm-grpo demo`: watch a small model learn from pictures."""
+"""Teach a small model to count drawn shapes with GRPO, and measure it beside two controls."""
 
-import argparse
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.demo.folder import MODEL, RESULT, make_room
 from vlm_grpo.demo.shapes import COUNTS, QUESTION
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import whole_number
+from vlm_grpo.flags import at_least, between, flag
 from vlm_grpo.terminal import printable
 
 
+@dataclass
+class DemoFlags:
+    output_dir: Path = flag(Path("vlm-grpo-demo"), "An earlier demo there moves to a subfolder.")
+    seed: int = flag(0, "Seeds the pictures and the training.", between(0, 2**32 - 1))
+    max_steps: int = flag(30, "GRPO updates, of 8 pictures each.", at_least(1))
+    held_out_size: int = flag(100, "Pictures to measure on.", at_least(len(COUNTS)))
+    model_name_or_path: str = flag("HuggingFaceTB/SmolVLM-256M-Instruct", "A vision-language model.")
+
+
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args, _ = parse_command(DemoFlags, "vlm-grpo demo", __doc__, argv)
     _keep_to_one_device()
     with _transformers_quiet():
         return _demo(args)
 
 
-def _demo(args: argparse.Namespace) -> int:
+def _demo(args: DemoFlags) -> int:
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from vlm_grpo.demo.run import run_demo
     from vlm_grpo.families import family_from_pretrained
@@ -41,21 +51,6 @@ def _demo(args: argparse.Namespace) -> int:
     print(printable(f"The figures are in {folder / RESULT}, and the model in {folder / MODEL}. To see the run, open:"))
     print(printable(write_report([folder])))
     return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="vlm-grpo demo",
-        description="Teach a small model to count drawn shapes with GRPO, and measure it beside two controls.",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
-    add = parser.add_argument
-    add("--output_dir", type=Path, default="vlm-grpo-demo", help="an earlier demo there moves to a subfolder")
-    add("--seed", type=whole_number(0, 2**32 - 1), default=0, help="seeds the pictures and the training")
-    add("--max_steps", type=whole_number(1), default=30, help="GRPO updates, of 8 pictures each")
-    add("--held_out_size", type=whole_number(len(COUNTS)), default=100, help="pictures to measure on")
-    add("--model_name_or_path", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a vision-language model")
-    return parser
 
 
 def _keep_to_one_device() -> None:

@@ -3,29 +3,29 @@
 vlm-grpo eval --model_name_or_path runs/geoqa --dataset_name data/geoqa --reward_funcs math --output_dir runs/geoqa/eval
 """
 
-import argparse
 import itertools
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from tqdm import tqdm
 
 from vlm_grpo.cli.output import show
-from vlm_grpo.cli.policy import parse_policy_flags, policy_parser
-from vlm_grpo.cli.recipes import mapping, typed_flags
+from vlm_grpo.cli.policy import parse_policy_flags
+from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.data import Examples, load_eval_sets
-from vlm_grpo.data.arguments import data_arguments
+from vlm_grpo.data.arguments import DataArguments
+from vlm_grpo.data.media_counts import most_videos
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.evaluation import ValidationSet, evaluate, validation_sets
 from vlm_grpo.evaluation.loading import open_family, open_policy, usable_examples
 from vlm_grpo.evaluation.results import Results
 from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, Control, categories
-from vlm_grpo.flags import SWITCH, adder, whole_number
+from vlm_grpo.flags import at_least, flag, flags_of
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.rewards import Scorer
-from vlm_grpo.rollout.rows import most_videos
 from vlm_grpo.runlog import has_run, read_events
 from vlm_grpo.runlog.settings import shareable
 from vlm_grpo.terminal import printable
@@ -37,19 +37,31 @@ NOT_FROM_RECIPE = ("dataset_name", "output_dir", "overwrite_output_dir", "model_
 PROMPT_FLAGS = ("system_prompt", "question_template", "chat_template_kwargs")
 VIDEO_FLAGS = ("video_fps", "max_frames", "video_total_pixels", "frame_list_fps")
 TOOL_FLAGS = ("tool_call_format", "zoom_pixels")
-CONTROL_FLAGS = {
-    "shuffle_images": "Also score each row with another row's images and videos. False saves a pass over the set.",
-    "shuffle_frames": "Also score the rows that have videos with their frames out of order.",
-    "blank_tool_images": "Also score the rows in which a tool returned an image with such images blank.",
-}
-DATA_HELP = {
-    "dataset_name": "The sets to score, each as [NAME=]SOURCE. SOURCE@SPLIT chooses a split.",
-    "eval_dataset_name": "The same as --dataset_name.",
-    "dataset_config": "The configuration, for a Hub data set that has several.",
-    "dataset_train_split": "Has no effect here. Write SOURCE@SPLIT.",
-}
+CONTROL_FLAGS = ("shuffle_images", "shuffle_frames", "blank_tool_images")
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class EvalFlags(PolicyFlags):
+    dataset_name: list[str] = flag([], "The sets to score, each as [NAME=]SOURCE. SOURCE@SPLIT chooses a split.")
+    eval_dataset_name: list[str] = flag([], "The same as --dataset_name.")
+    dataset_train_split: ClassVar[str] = "train"  # type: ignore[misc]  # no flag here
+    output_dir: Path = flag(None, "For the summary and every completion (default: the next free eval/N).")
+    overwrite_output_dir: bool = flag(False, "Replace an earlier evaluation there.")
+    by: str | None = flag(None, "Also split the accuracy by this column of the data, nested as `a.b`.")
+    num_generations_eval: int | None = flag(
+        None, "Completions per row (default: 1).", at_least(1), aliases=["num_generations"]
+    )
+    eval_temperature: float | None = flag(
+        None, "Default: 0 (greedy) for one completion, else 1.", aliases=["temperature"]
+    )
+    eval_top_p: float | None = flag(None, "Default: 1.", aliases=["top_p"])
+    eval_sampling: dict | None = flag(None, 'Settings by set, as {"aime": {"n": 16, "temperature": 0.7}}.')
+    shuffle_images: bool = flag(True, "Also score each row with another row's images and videos, in a second pass.")
+    shuffle_frames: bool = flag(True, "Also score the rows that have videos with their frames out of order.")
+    blank_tool_images: bool = flag(True, "Also score the rows in which a tool returned images with those blank.")
+    recipe_sampling: dict = field(default_factory=dict)  # a recipe's eval_sampling, less what flags override
 
 
 def main(argv: list[str]) -> int:
@@ -57,7 +69,7 @@ def main(argv: list[str]) -> int:
     toolbox = Toolbox.of(args)
     scorer = Scorer(*toolbox.with_rewards(args.reward_funcs, args.reward_weights), args)
     family = open_family(args, toolbox)
-    datasets = load_eval_sets(data_arguments(args))
+    datasets = load_eval_sets(flags_of(DataArguments, args))
     examples = {name: usable_examples(rows, family, args) for name, rows in datasets.items()}
     sets = _with_sampling(examples, args)
     has_options = any("choices" in rows.column_names for rows in datasets.values())
@@ -97,27 +109,12 @@ class _Saver:
         self.bar.update(len(groups))
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = policy_parser("vlm-grpo eval", __doc__)
-    for flag in parser._actions:
-        flag.help = DATA_HELP.get(flag.dest, flag.help)
-    add = adder(parser)
-    add("output_dir", type=Path, help="For the summary and every completion (default: the next free eval/N).")
-    add("overwrite_output_dir", **SWITCH, default=False, help="Replace an earlier evaluation there.")
-    add("by", help="Also split the accuracy by this column of the data, nested as `a.b`.")
-    add("num_generations_eval", "num_generations", type=whole_number(1), help="Completions per row (default: 1).")
-    add("eval_temperature", "temperature", type=float, help="Default: 0 (greedy) for one completion, else 1.")
-    add("eval_top_p", "top_p", type=float, help="Default: 1.")
-    add("eval_sampling", type=mapping, help='Settings by set, as {"aime": {"n": 16, "temperature": 0.7}}.')
-    for name, text in CONTROL_FLAGS.items():
-        add(name, **SWITCH, default=True, help=text)
-    args, typed = parse_policy_flags(parser, argv, NOT_FROM_RECIPE), typed_flags(parser, argv)
+def _parse(argv: list[str]) -> EvalFlags:
+    args, typed = parse_policy_flags(EvalFlags, "vlm-grpo eval", __doc__, argv, NOT_FROM_RECIPE)
     if args.dataset_name:
         args.eval_dataset_name, args.dataset_name = args.dataset_name + typed.get("eval_dataset_name", []), []
     if not args.eval_dataset_name:
         raise ConfigError("No data was given. Pass --dataset_name with a file, a folder or a Hub name.")
-    if split := typed.get("dataset_train_split"):
-        logger.warning(printable(f"--dataset_train_split has no effect on eval. To score it, write SOURCE@{split}."))
     # A flag overrides a recipe's settings by set too.
     by_set, args.eval_sampling = args.eval_sampling or {}, typed.get("eval_sampling")
     given = {key for key, flag in SAMPLING_FLAGS.items() if flag in typed}
@@ -130,7 +127,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _warn_of_another_prompt(args: argparse.Namespace, tools: list[str], has_options: bool, has_videos: bool) -> None:
+def _warn_of_another_prompt(args: EvalFlags, tools: list[str], has_options: bool, has_videos: bool) -> None:
     """A model that is asked in other words than in training may score far lower, and training would be blamed."""
     folder = Path(args.model_name_or_path)
     run = folder.parent if folder.name == "adapter" or folder.name.startswith("checkpoint-") else folder
@@ -168,7 +165,7 @@ def _check_column(sets: dict[str, Examples], by: str) -> None:
         logger.warning(printable(f"{name} has no column {by}, so it is not split."))
 
 
-def _with_sampling(examples: dict[str, Examples], args: argparse.Namespace) -> list[ValidationSet]:
+def _with_sampling(examples: dict[str, Examples], args: EvalFlags) -> list[ValidationSet]:
     by_set = args.eval_sampling or {name: own for name, own in args.recipe_sampling.items() if name in examples}
     n = args.num_generations_eval or 1
     temperature = float(n > 1) if args.eval_temperature is None else args.eval_temperature

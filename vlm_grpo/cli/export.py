@@ -1,26 +1,33 @@
 """Write a run's model as one folder that Transformers and vLLM load as it is. A LoRA adapter is merged in float32."""
 
-import argparse
 import logging
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vlm_grpo.atomic import written_whole
+from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.flags import flag
 from vlm_grpo.terminal import printable
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class ExportFlags:
+    run: Path = flag(None, "A run's output_dir, a checkpoint, or an adapter's folder.", positional=True, metavar="RUN")
+    output: Path = flag(None, "A new or empty folder.", required=True)
+    dtype: str | None = flag(
+        None, "Default: as saved, or float32 for an adapter.", choices=["float32", "bfloat16", "float16"]
+    )
+    model_revision: str | None = flag(None, "The base model's branch, tag or commit (default: the adapter's).")
+    trust_remote_code: bool = flag(False, "Run the code that comes with the model.")
+
+
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("vlm-grpo export", description=__doc__)
-    add = parser.add_argument
-    add("run", metavar="RUN", type=Path, help="A run's output_dir, one of its checkpoints, or an adapter's folder.")
-    add("--output", metavar="DIR", type=Path, required=True, help="A new or empty folder.")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="Default: as saved, or float32 for an adapter.")
-    add("--model_revision", metavar="X", help="The base model's branch, tag or commit (default: the adapter's).")
-    add("--trust_remote_code", action="store_true", help="Run the code that comes with the model.")
-    args = parser.parse_args(argv)
+    args, _ = parse_command(ExportFlags, "vlm-grpo export", __doc__, argv)
     _check_folders(args.run, args.output)
     _export(args)
     print(printable(args.output))
@@ -36,7 +43,7 @@ def _check_folders(run: Path, output: Path) -> None:
         raise ConfigError(f"{output} already exists. Give --output a new or empty folder.")
 
 
-def _export(args: argparse.Namespace) -> None:
+def _export(args: ExportFlags) -> None:
     import torch
     from safetensors import SafetensorError
 
@@ -45,7 +52,7 @@ def _export(args: argparse.Namespace) -> None:
     from vlm_grpo.training.checkpoints.folders import share_weights
 
     run, dtype = str(args.run), getattr(torch, args.dtype or "float32")
-    source = {"trust_remote_code": args.trust_remote_code, "revision": args.model_revision}
+    source: dict[str, Any] = {"trust_remote_code": args.trust_remote_code, "revision": args.model_revision}
     config = load_config(run, **source)
     processor = load_processor(run, config, **source)
     if adapter_config(run):

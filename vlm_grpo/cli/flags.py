@@ -1,6 +1,6 @@
 """The command line of `train`, `sft` and `plan`, whose flags are the fields of dataclasses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
@@ -8,12 +8,14 @@ from transformers import HfArgumentParser
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 from transformers.training_args import _convert_str_dict
 
-from vlm_grpo.cli.recipes import add_recipe_flag, mapping, read_recipes, suggestion, typed_flags
+from vlm_grpo.cli.recipes import read_recipes, suggestion, typed_flags
+from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.flags import add_flags, mapping
 from vlm_grpo.training.inputs import completed
 
 MAPPING_OR_FILE = ("deepspeed", "accelerator_config", "fsdp_config")
-NEVER_NULL = ("num_generations", "report_to")  # whatever their types say
+NEVER_NULL = ("report_to",)  # whatever their types say
 
 
 class _Parser(HfArgumentParser):
@@ -26,7 +28,7 @@ def parse_flags(
     dataclass_types: Sequence[type],
     argv: Sequence[str],
     first: Sequence[str] = (),
-    refused: Mapping[str, str] | None = None,
+    refused: Callable[[str], str | None] = lambda _: None,
 ) -> Any:
     """One instance of each dataclass. `--help-all` lists the flags in `first` first, and says why any is `refused`."""
     values = completed(read_flags(prog, dataclass_types, argv, first, refused))
@@ -38,11 +40,11 @@ def read_flags(
     dataclass_types: Sequence[type],
     argv: Sequence[str],
     first: Sequence[str] = (),
-    refused: Mapping[str, str] | None = None,
+    refused: Callable[[str], str | None] = lambda _: None,
 ) -> dict[str, Any]:
     """The flags that were given, in `--config RECIPE.yaml` or on the command line, which wins."""
     parser = _Parser(dataclass_types, prog=prog, usage="%(prog)s [--config RECIPE] [flags]", allow_abbrev=False)
-    add_recipe_flag(parser, "A YAML file of flags.")
+    add_flags(parser, RecipeFlag)
     parser.add_argument("--help-all", "--help_all", action="help", help="Show this message.")
     hints = {name: get_args(hint) for group in dataclass_types for name, hint in get_type_hints(group).items()}
     for flag in parser._actions:
@@ -53,8 +55,8 @@ def read_flags(
             flag.type = _int_or_auto
         if flag.dest == "report_to":
             flag.choices = ["none", "all", *INTEGRATION_TO_CALLBACK]
-        if refused and flag.dest in refused:
-            flag.help = f"Not supported: {refused[flag.dest]}."
+        if reason := refused(flag.dest):
+            flag.help = f"Not supported: {reason}."
     order = {name: place for place, name in enumerate(first)}
     parser._optionals._group_actions.sort(key=lambda flag: order.get(flag.dest, len(order)))
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_grpo.cli.help import answer_help
 from vlm_grpo.cli.output import show
+from vlm_grpo.config.train import TrainFlags
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import flag
 
@@ -20,11 +21,11 @@ if TYPE_CHECKING:
     from vlm_grpo.training.dry_run import DryConfig
 
 MAIN_FLAGS = """
+    ranks machines gpu_memory_gb json
     model_name_or_path dataset_name deepspeed use_vllm vllm_mode num_generations per_device_train_batch_size
     gradient_accumulation_steps max_tokens_per_micro_batch max_prompt_length max_completion_length max_pixels beta
     freeze_vision_tower use_peft
 """
-DEEPSPEED = "zero2, zero3, zero3_offload, a JSON file or none. A recipe in launch/ gets zero3, as from its script."
 USUAL_GPUS = 8  # of one machine
 
 
@@ -37,7 +38,7 @@ class PlanArguments:
 
 
 def main(argv: list[str]) -> int:
-    answer_help("vlm-grpo plan", __doc__, argv, MAIN_FLAGS, own=PlanArguments, changed={"deepspeed": (None, DEEPSPEED)})
+    answer_help("vlm-grpo plan", __doc__, argv, MAIN_FLAGS, TrainFlags, PlanArguments)
     lists_flags = {"--help-all", "--help_all"} & set(argv)
     with redirect_stdout(sys.stdout if lists_flags else sys.stderr):  # DeepSpeed logs to stdout, even as it is imported
         plan, as_json = _plan(argv)

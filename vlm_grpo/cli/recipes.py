@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import json
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 import yaml
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.flags import Flags, add_flags, flags_of
 from vlm_grpo.terminal import printable
 
 SWITCH_OR_TEXT = ("scale_rewards", "resume_from_checkpoint", "include_num_input_tokens_seen", "trackio_static_space_id")
@@ -22,19 +22,23 @@ FOR_THE_PLAN = ("ranks", "machines", "gpu_memory_gb")
 logger = logging.getLogger(__name__)
 
 
-def add_recipe_flag(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument("--config", action="append", metavar="RECIPE", help=f"{text} Flags override it.")
-
-
-def parse_with_recipe(
-    parser: argparse.ArgumentParser, argv: Sequence[str], ignored: Collection[str] = ()
-) -> argparse.Namespace:
-    """For a command that borrows a training recipe. Keys that are `ignored`, or are not its flags, are left out."""
+def parse_command(
+    kind: type[Flags],
+    prog: str,
+    description: str | None,
+    argv: Sequence[str],
+    usage: str | None = None,
+    ignored: Collection[str] = (),
+) -> tuple[Flags, dict[str, Any]]:
+    """A command's flags, and those that were typed. A recipe's keys are left out if `ignored`, or not among them."""
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(prog, usage, description, formatter_class=formatter, allow_abbrev=False)
+    add_flags(parser, kind)
     typed = typed_flags(parser, argv)
     if "reward_funcs" in typed:
         ignored = (*ignored, *FOR_THE_REWARDS)
     recipe = read_recipes(parser, typed.get("config", []), ignored)
-    return argparse.Namespace(**vars(parser.parse_args(argv)) | recipe | typed)
+    return flags_of(kind, argparse.Namespace(**recipe | typed)), typed
 
 
 def typed_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[str, Any]:
@@ -89,14 +93,6 @@ def suggestion(parser: argparse.ArgumentParser, name: str) -> str:
         )
     close = difflib.get_close_matches(name.lstrip("-"), {action.dest for action in parser._actions}, n=2, cutoff=0.7)
     return f"Did you mean {' or '.join(close)}?" if close else f"See `{parser.prog} --help`."
-
-
-def mapping(text: str) -> dict[str, Any]:
-    """The type of a flag that takes a JSON object, or in a recipe a YAML mapping."""
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object, such as {{"name": 1}}')
 
 
 def _entries(path: str) -> Iterator[tuple[str, yaml.Node, str]]:

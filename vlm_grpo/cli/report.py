@@ -1,18 +1,20 @@
-"""`vlm-grpo report`: one page that shows a run, or several overlaid."""
+"""Write one self-contained page that shows a finished or running job, and print its path."""
 
-import argparse
+from dataclasses import dataclass
 
+from vlm_grpo.cli.recipes import parse_command
+from vlm_grpo.flags import flag
 from vlm_grpo.report import write_report
 from vlm_grpo.terminal import printable
 
 
+@dataclass
+class ReportFlags:
+    runs: list[str] = flag([], "A run's --output_dir. Several runs are overlaid.", positional=True, metavar="RUN")
+    output: str | None = flag(None, "The file to write (default: report.html in the first RUN).")
+
+
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="vlm-grpo report",
-        description="Write one self-contained page that shows a finished or running job, and print its path.",
-    )
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's --output_dir; several runs are overlaid")
-    parser.add_argument("--output", metavar="FILE", help="where to write (default: report.html in the first RUN)")
-    args = parser.parse_args(argv)
+    args, _ = parse_command(ReportFlags, "vlm-grpo report", __doc__, argv)
     print(printable(write_report(args.runs, args.output)))
     return 0

@@ -1,14 +1,18 @@
-"""`vlm-grpo score`: grade a file of completions."""
+"""Grade rows that have `completion`, `solution` and any other columns.
 
-import argparse
+It prints {"id": ..., "reward": number or null} for each row, in order, and a summary on standard error.
+"""
+
 import json
 import logging
 import sys
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from vlm_grpo.cli.output import show
-from vlm_grpo.cli.recipes import add_recipe_flag, parse_with_recipe
+from vlm_grpo.cli.recipes import parse_command
+from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.data.files import read_file
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.answers import with_answers
@@ -19,7 +23,7 @@ from vlm_grpo.data.layouts.golds import is_blank
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.rows import RawRow
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.flags import add_fields
+from vlm_grpo.flags import flag
 from vlm_grpo.rewards import RewardFlags, Scorer
 from vlm_grpo.rewards.attempts import question_text
 from vlm_grpo.rewards.functions import AnswerReward
@@ -31,6 +35,16 @@ OWN_COLUMNS = ("completion", "completion_ids", "solution", "prompt", "problem", 
 QUESTIONS = [name for tier in names.PROBLEM for name in tier if name != "text"]  # that may as well be the model's
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class ScoreFlags(RewardFlags, RecipeFlag):
+    file: str = flag("", "A data file; - reads JSON Lines from standard input.", positional=True, metavar="FILE")
+    reward: str | None = flag(None, f"{', '.join(REWARDS)}, file.py:function or module:function.")
+    reward_funcs: list[str] = flag([], "A recipe's rewards. Without --reward, their accuracy reward is used.")
+    encoding: str | None = flag(None, "The file's text encoding, such as gbk (default: detected).")
+    gold_format: str | None = flag(None, "How a reference names its option, as in training.", choices=GOLD_FORMATS)
+    max_completion_length: int | None = flag(None, "The limit that `overlong` counts up to.")
 
 
 def main(argv: list[str]) -> int:
@@ -57,22 +71,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="vlm-grpo score",
-        description="Grade rows that have `completion`, `solution` and any other columns. Prints "
-        '{"id": ..., "reward": number or null} for each row, in order, and a summary on standard error.',
-    )
-    add = parser.add_argument
-    add("file", metavar="FILE", help="JSON Lines or another data file; - reads JSON Lines from standard input.")
-    add("--reward", metavar="NAME", help=f"{', '.join(REWARDS)}, file.py:function or module:function.")
-    add("--encoding", help="The file's text encoding, such as gbk (default: detected).")
-    add("--gold_format", choices=GOLD_FORMATS, help="How a multiple-choice gold names its option, as in training.")
-    add_recipe_flag(parser, "A training recipe, for its reward flags and, without --reward, its accuracy reward.")
-    add("--reward_funcs", nargs="+", help=argparse.SUPPRESS)
-    add("--max_completion_length", type=int, metavar="N", help="The limit that `overlong` counts up to.")
-    add_fields(parser, RewardFlags)
-    args = parse_with_recipe(parser, argv)
+def _parse(argv: list[str]) -> ScoreFlags:
+    args, _ = parse_command(ScoreFlags, "vlm-grpo score", __doc__, argv)
     if args.reward:
         args.reward_funcs, args.accuracy_reward = [args.reward], None
     if not args.reward_funcs:

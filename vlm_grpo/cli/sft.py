@@ -1,6 +1,7 @@
 """Train a model on worked answers or recorded episodes, as a warm start for GRPO."""
 
 from vlm_grpo.cli.help import answer_help
+from vlm_grpo.config.shared import SFTFlags
 from vlm_grpo.imports import heavy_imports
 
 PROG = "vlm-grpo sft"
@@ -9,14 +10,10 @@ SHOWN = """
     max_length max_pixels skip_bad_rows per_device_train_batch_size gradient_accumulation_steps learning_rate
     num_train_epochs max_steps freeze_vision_tower use_peft deepspeed save_steps resume_from_checkpoint report_to
 """
-CHANGED = {
-    "per_device_train_batch_size": (8, "Rows per device in one micro-batch."),
-    "learning_rate": (2e-5, "The peak learning rate."),
-}
 
 
 def main(argv: list[str]) -> int:
-    answer_help(PROG, __doc__, argv, SHOWN, changed=CHANGED)
+    answer_help(PROG, __doc__, argv, SHOWN, SFTFlags)
     with heavy_imports():
         from vlm_grpo.cli.flags import parse_flags
         from vlm_grpo.cli.startup import run_and_report
@@ -24,5 +21,5 @@ def main(argv: list[str]) -> int:
         from vlm_grpo.training.sft.config import FIXED_FLAGS
 
     refused = {name: reason for name, (_, reason) in FIXED_FLAGS.items()}
-    flags = parse_flags(PROG, FLAG_GROUPS, argv, SHOWN.split(), refused)
+    flags = parse_flags(PROG, FLAG_GROUPS, argv, SHOWN.split(), refused.get)
     return run_and_report(lambda: build_trainer(*flags), save_merged, flags[-1])

@@ -1,62 +1,62 @@
 """The flags that say which data to read, and how."""
 
-import argparse
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vlm_grpo.data.files.text import check_encoding
 from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS
 from vlm_grpo.data.layouts.columns import PATTERN_FIELD
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import flag
+from vlm_grpo.flags import HARMLESS, SCREENS, check_flags, flag
+
+data_flag = partial(flag, on_resume=HARMLESS)  # a resume compares the rows themselves
 
 
 @dataclass
 class DataArguments:
     """Where the rows are. The column flags are needed only where the names are not recognised."""
 
-    dataset_name: list[str] = field(
-        default_factory=list,
-        metadata={"help": "Training data: files, globs, folders or Hub names (NAME[:CONFIG][@SPLIT]), to be mixed."},
+    dataset_name: list[str] = data_flag(
+        [], "Training data: files, globs, folders or Hub names (NAME[:CONFIG][@SPLIT]), to be mixed."
     )
-    dataset_config: str | None = flag(None, "The training data's configuration, for a Hub data set that has several.")
-    dataset_train_split: str = flag("train", "The split to train on, where a source has splits and names none.")
-    eval_dataset_name: list[str] = field(
-        default_factory=list, metadata={"help": "Validation sets, each [NAME=]SOURCE, reported one by one."}
-    )
-    image_column: str | None = flag(None, "The column of images; several as `before,after`; `none` for text only.")
-    problem_column: str | None = flag(None, "The column of questions.")
-    solution_column: str | None = flag(
-        None, "The column of gold answers, nested as `a.b`; `none` for rows with no gold."
-    )
-    image_root: str | None = flag(
+    dataset_config: str | None = data_flag(None, "The configuration, for a Hub data set that has several.")
+    dataset_train_split: str = data_flag("train", "The split to train on, where a source has splits and names none.")
+    eval_dataset_name: list[str] = data_flag([], "Validation sets, each [NAME=]SOURCE, reported one by one.")
+    image_column: str | None = data_flag(None, "The column of images; several as `before,after`; `none` for text only.")
+    problem_column: str | None = data_flag(None, "The column of questions.")
+    solution_column: str | None = data_flag(None, "The column of reference answers, nested as `a.b`; or `none`.")
+    image_root: str | None = data_flag(
         None, "The folder that relative image and video paths start from (default: the data file's)."
     )
     skip_bad_rows: bool = flag(
-        False, "Decode every image and video first, then drop and list the rows that cannot be used."
+        False,
+        "Decode every image and video first, then drop and list the rows that cannot be used.",
+        on_resume=HARMLESS | SCREENS,
     )
-    encoding: str | None = flag(None, "The encoding of JSON and CSV files, such as utf-8 or gbk (default: guessed).")
-    options_column: str | None = flag(None, "The column of multiple-choice options; several as `A,B,C`; or `none`.")
-    answers_column: str | None = flag(None, "The column that lists several accepted answers; or `none`.")
-    gold_format: str | None = flag(
+    encoding: str | None = data_flag(None, "The encoding of JSON and CSV files, such as gbk (default: guessed).")
+    options_column: str | None = data_flag(
+        None, "The column of multiple-choice options; several as `A,B,C`; or `none`."
+    )
+    answers_column: str | None = data_flag(None, "The column that lists several accepted answers; or `none`.")
+    gold_format: str | None = data_flag(
         None,
-        "How a gold names its option: by its letter, its text, or its place from 0 or 1 (default: what the rows show).",
+        "How a reference names its option: by its letter, its text, or its place from 0 or 1 (default: as rows show).",
         choices=GOLD_FORMATS,
     )
-    image_pattern: str | None = flag(
+    image_pattern: str | None = data_flag(
         None, "The image's path, made from other columns, as in `train/{image_id:012}.jpg`."
     )
-    video_column: str | None = flag(None, "The column of videos; several as `first,second`; `none` to ignore them.")
-    video_pattern: str | None = flag(None, "The video's path, made from other columns, as in `clips/{video_id}.mp4`.")
+    video_column: str | None = data_flag(None, "The column of videos; several as `first,second`; or `none`.")
+    video_pattern: str | None = data_flag(None, "The video's path, made from other columns, as in `{video_id}.mp4`.")
 
     def __post_init__(self) -> None:
         self.dataset_name = _as_list(self.dataset_name)
         self.eval_dataset_name = _as_list(self.eval_dataset_name)
         self.image_root = os.fspath(self.image_root) if self.image_root else None
         check_encoding(self.encoding)
-        if self.gold_format not in (None, *GOLD_FORMATS):
-            raise ConfigError(f"gold_format is {self.gold_format!r}. Use one of: {', '.join(GOLD_FORMATS)}.")
+        check_flags(self)
         if self.image_pattern and (self.image_column or not PATTERN_FIELD.search(self.image_pattern)):
             raise ConfigError("image_pattern needs a column in braces, as in {image_id}.jpg, and no image_column.")
         if self.video_pattern and (self.video_column or not PATTERN_FIELD.search(self.video_pattern)):
@@ -66,7 +66,3 @@ class DataArguments:
 def _as_list(sources: Any) -> list[str]:
     """A recipe or a script may give one source without a list around it."""
     return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(map(os.fspath, sources or []))
-
-
-def data_arguments(parsed: argparse.Namespace) -> DataArguments:
-    return DataArguments(**{each.name: getattr(parsed, each.name) for each in fields(DataArguments)})

@@ -1,7 +1,7 @@
 """The instructions around a question."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, Part, marked_text, place_media, text_part, unmarked
@@ -12,13 +12,12 @@ from vlm_grpo.data.layouts.options import lists_options, option_lines
 from vlm_grpo.data.rows import Row
 from vlm_grpo.data.video_sampling import VideoSampling
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.flags import flag
+from vlm_grpo.flags import HARMLESS, RESCORES, SCREENS, at_least, flag
 from vlm_grpo.records import Example, Message
 
 SLOT = "{question}"
 COLUMN_SLOT = re.compile(r"\{column:([^{}]+)\}")
 DEFAULT_TEMPLATE = SLOT + "\nReason first, then answer, as <think>reasoning</think><answer>final answer</answer>."
-LIMIT_FLAGS = ("max_prompt_length", "min_pixels", "max_pixels", "chat_template_kwargs")  # the keywords of `Family`
 
 
 @dataclass(frozen=True)
@@ -48,31 +47,57 @@ class PromptStyle:
 class PromptFlags:
     """The flags that decide a prompt's text and frames, for `train`, `sft`, `eval` and `check`."""
 
-    system_prompt: str | None = flag(None, "A system turn, for rows that have none.")
+    system_prompt: str | None = flag(None, "A system turn, for rows that have none.", on_resume=RESCORES)
     question_template: str | None = flag(
         None,
         "The text around {question}; {column:NAME} inserts a column. By default it asks for <think> and <answer> "
         'blocks; "" adds nothing.',
+        on_resume=RESCORES,
     )
-    show_options: bool = flag(True, "List a multiple-choice row's options after its question.")
-    video_fps: float = flag(VideoSampling.fps, "Frames sampled per second of video.")
+    show_options: bool = flag(True, "List a multiple-choice row's options after its question.", on_resume=RESCORES)
+    video_fps: float = flag(VideoSampling.fps, "Frames sampled per second of video.", on_resume=RESCORES)
     max_frames: int = flag(
-        VideoSampling.max_frames, "The most frames per video. A longer video is sampled more thinly."
+        VideoSampling.max_frames, "The most frames per video. A longer one is sampled more thinly.", on_resume=RESCORES
     )
-    video_total_pixels: int = flag(VideoSampling.total_pixels, "The most pixels in all sampled frames of one video.")
+    video_total_pixels: int = flag(
+        VideoSampling.total_pixels, "The most pixels in all sampled frames of one video.", on_resume=RESCORES | SCREENS
+    )
     frame_list_fps: float | None = flag(
-        None, "The rate of a video that is a list of frames, where its row gives none (default: video_fps)."
+        None,
+        "The rate of a video that is a list of frames, where its row gives none (default: video_fps).",
+        on_resume=RESCORES,
     )
 
     @property
     def prompt_style(self) -> PromptStyle:
-        return prompt_style(self)
+        video = VideoSampling(self.video_fps, self.max_frames, self.video_total_pixels, self.frame_list_fps)
+        return PromptStyle(self.system_prompt, self.question_template, self.show_options, video)
 
 
-def prompt_style(flags: Any) -> PromptStyle:
-    """From any object that has the `PromptFlags` as attributes."""
-    video = VideoSampling(flags.video_fps, flags.max_frames, flags.video_total_pixels, flags.frame_list_fps)
-    return PromptStyle(flags.system_prompt, flags.question_template, flags.show_options, video)
+@dataclass(kw_only=True)
+class LimitFlags:
+    """How a prompt becomes tokens."""
+
+    max_prompt_length: int | None = flag(
+        4096, "The most tokens in a prompt, images included. More is an error.", at_least(1), HARMLESS | SCREENS
+    )
+    min_pixels: int | None = flag(
+        None, "Smaller images are scaled up (default: the processor's limit).", at_least(1), RESCORES | SCREENS
+    )
+    max_pixels: int | None = flag(
+        None,
+        "Larger images are scaled down (default: the processor's limit, at most 1,003,520).",
+        at_least(1),
+        RESCORES | SCREENS,
+    )
+    chat_template_kwargs: dict | str | None = flag(
+        None, "Further arguments of the chat template, as JSON.", on_resume=RESCORES
+    )
+
+    @property
+    def prompt_limits(self) -> dict[str, Any]:
+        """The keywords of `Family`."""
+        return {each.name: getattr(self, each.name) for each in fields(LimitFlags)}
 
 
 def shown_options(row: Row) -> str:

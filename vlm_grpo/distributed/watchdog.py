@@ -17,7 +17,6 @@ import torch.distributed as dist
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import VLMGRPOError
 
-RANK_TIMEOUT = 300.0  # seconds
 GRACE = 20.0  # seconds in which this rank may still raise, and clean up, by itself
 _runs = count()
 

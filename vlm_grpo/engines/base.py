@@ -92,6 +92,13 @@ class Lockstep(ABC):
     def close(self) -> None:  # noqa: B027
         """Free what the engine holds. Safe to call twice, or on one rank alone. `publish` starts it again."""
 
+    def submit(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Ticket]:
+        self.start(prompts, sampling, seeds)
+        return list(range(len(prompts)))
+
+    def collect(self, tickets: Sequence[Ticket]) -> list[Group]:
+        return self.finish()
+
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Group]:
         self.start(prompts, sampling, seeds)
         return self.finish()

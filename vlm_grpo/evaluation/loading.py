@@ -1,7 +1,6 @@
 """From a command's flags to a policy, in one process."""
 
 import os
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,8 +10,9 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.data import Examples, drop_bad_rows
-from vlm_grpo.data.prompts import LIMIT_FLAGS, prompt_style
+from vlm_grpo.data.media_counts import most_images, most_videos
 from vlm_grpo.data.video_counts import first_of_each_kind
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import LocalLockstep, Lockstep
@@ -23,11 +23,10 @@ from vlm_grpo.evaluation.policy import Policy
 from vlm_grpo.families import Family, family_from_pretrained
 from vlm_grpo.families.adapters import adapter_config, merge
 from vlm_grpo.families.pretrained import load_model
-from vlm_grpo.rollout.rows import most_images, most_videos
 from vlm_grpo.tools import Toolbox
 
 
-def open_family(args: Namespace, toolbox: Toolbox | None = None) -> Family:
+def open_family(args: PolicyFlags, toolbox: Toolbox | None = None) -> Family:
     """Everything that can be checked before the weights are read."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ConfigError(
@@ -40,15 +39,15 @@ def open_family(args: Namespace, toolbox: Toolbox | None = None) -> Family:
         args.model_name_or_path,
         trust_remote_code=args.trust_remote_code,
         revision=args.model_revision,
-        **{name: getattr(args, name) for name in LIMIT_FLAGS},
+        **args.prompt_limits,
     )
     if toolbox:
         toolbox.attach(family, _context_length(args, family))
     return family
 
 
-def usable_examples(rows: Dataset, family: Family, args: Namespace) -> Examples:
-    style = prompt_style(args)
+def usable_examples(rows: Dataset, family: Family, args: PolicyFlags) -> Examples:
+    style = args.prompt_style
     examples = Examples(drop_bad_rows(rows, family.encode, style) if args.skip_bad_rows else rows, style)
     for index in first_of_each_kind(examples.dataset):
         family.encode(examples[index])
@@ -57,7 +56,7 @@ def usable_examples(rows: Dataset, family: Family, args: Namespace) -> Examples:
 
 @contextmanager
 def open_policy(
-    args: Namespace, family: Family, sets: Iterable[Examples], log_dir: Path, toolbox: Toolbox | None = None
+    args: PolicyFlags, family: Family, sets: Iterable[Examples], log_dir: Path, toolbox: Toolbox | None = None
 ) -> Iterator[Policy]:
     """`toolbox` is the one that `open_family` was given."""
     toolbox, datasets = toolbox or Toolbox.of(None), [examples.dataset for examples in sets]
@@ -91,15 +90,15 @@ def open_policy(
         policy.engine.close()
 
 
-def _context_length(args: Namespace, family: Family) -> int:
+def _context_length(args: PolicyFlags, family: Family) -> int:
     if args.max_prompt_length:
         return args.max_prompt_length + args.max_completion_length
     return family.config.get_text_config().max_position_embeddings
 
 
-def _load_model(args: Namespace, family: Family) -> Any:
+def _load_model(args: PolicyFlags, family: Family) -> Any:
     path, source = args.model_name_or_path, (args.trust_remote_code, args.model_revision)
-    dtype = "float32" if args.dtype == "auto" and not torch.cuda.is_available() else args.dtype
+    dtype: Any = "float32" if args.dtype == "auto" and not torch.cuda.is_available() else args.dtype
     if not adapter_config(path):
         return load_model(path, dtype, *source)
     if not args.use_vllm:  # unmerged, as in training, so that no part of a small update is rounded away
@@ -108,12 +107,12 @@ def _load_model(args: Namespace, family: Family) -> Any:
     return merge(load_model(path, torch.float32, *source), dtype)[0]
 
 
-def _vllm_settings(args: Namespace) -> VLLMSettings:
+def _vllm_settings(args: PolicyFlags) -> VLLMSettings:
     return VLLMSettings(
         alone=True,
         tensor_parallel_size=args.vllm_tensor_parallel_size,
         gpu_memory_utilization=args.vllm_gpu_memory_utilization,
         model_impl=args.vllm_model_impl,
         trust_remote_code=args.trust_remote_code,
-        engine_kwargs=args.vllm_engine_kwargs or {},
+        engine_kwargs=args.vllm_engine_kwargs or {},  # type: ignore[arg-type]
     )

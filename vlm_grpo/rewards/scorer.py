@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from vlm_grpo.errors import ConfigError, RewardError
+from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Group, ScoredGroup
 from vlm_grpo.rewards.calling import RewardCall, call_rewards, unlogged
 from vlm_grpo.rewards.episodes import IS_RIGHT, ZoomReward, episode_columns, last_text
@@ -41,7 +42,7 @@ class Scorer:
         funcs = resolve_rewards(list(rewards.values() if isinstance(rewards, Mapping) else rewards), weights)
         self.funcs = dict(rewards) if isinstance(rewards, Mapping) else named_functions(funcs)
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
-        self.flags = RewardFlags.of(flags)
+        self.flags = flags_of(RewardFlags, flags)
         self.accuracy_name = self._choose_accuracy()
         self._grader_flags = {name: value for name, value in asdict(self.flags).items() if name != "box_convention"}
         self.golds = GoldReaders(self.funcs, self._grader_flags)
@@ -183,7 +184,10 @@ class Scorer:
 
 def check_reward_flags(rewards: Sequence[Any], flags: Any) -> None:
     """Refuse what a `Scorer` would, before any weights are loaded. A reward model's name is not known until then."""
-    flags, funcs = RewardFlags.of(flags), named_functions(reward for reward in rewards if not isinstance(reward, str))
+    flags, funcs = (
+        flags_of(RewardFlags, flags),
+        named_functions(reward for reward in rewards if not isinstance(reward, str)),
+    )
     if funcs:
         is_known = flags.accuracy_reward is not None and len(funcs) == len(rewards)
         scorer = Scorer(funcs, flags=flags if is_known else replace(flags, accuracy_reward=next(iter(funcs))))

@@ -10,8 +10,8 @@ from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.families import Family
 from vlm_grpo.records import Group, Prompt
-from vlm_grpo.rollout.rows import Stream
 from vlm_grpo.sampling import PromptSampler
+from vlm_grpo.sampling.stream import Stream
 
 
 @dataclass

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vlm_grpo.errors import ConfigError, DataError
+from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Example
 from vlm_grpo.rewards.episodes import EnvironmentReward, ZoomReward
 from vlm_grpo.rewards.event_loop import submit
@@ -49,7 +50,7 @@ class Toolbox:
         """From any object that has some `ToolFlags`, and from the arguments of TRL's trainer."""
         if isinstance(tools, Toolbox):
             return tools
-        flags = ToolFlags.among(parsed)
+        flags = flags_of(ToolFlags, parsed)
         specs = listed(flags.tools) + listed(tools), listed(flags.environment) + listed(environment_factory)
         toolbox = Toolbox(*load_tools(*specs), flags, getattr(parsed, "box_convention", None))
         if not any(spec == OFF for spec in specs[0] + specs[1]):

@@ -1,10 +1,13 @@
 """From the flags of `vlm-grpo train` to a trainer."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from trl import ModelConfig
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
+from vlm_grpo.config.shared import ModelFlags
+from vlm_grpo.config.train import RewardArguments
 from vlm_grpo.data import DataArguments
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.families import Family
@@ -13,22 +16,13 @@ from vlm_grpo.records import Example, Prompt
 from vlm_grpo.rewards.registry import resolve_rewards
 from vlm_grpo.rewards.scorer import check_reward_flags
 from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.config import VLMGRPOConfig
 from vlm_grpo.training.inputs import load_inputs, model_keywords
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 
 @dataclass
-class ModelArguments(ModelConfig):
+class ModelArguments(ModelFlags, ModelConfig):
     lora_dropout: float = flag(0.0, "LoRA's dropout. Above 0, the trained policy differs from the sampling one.")
-
-
-@dataclass
-class RewardArguments:
-    reward_funcs: list[str] = field(
-        default_factory=lambda: ["accuracy", "format"],
-        metadata={"help": "Rewards: built-in names, file.py:function, package.module:function or a reward model's id."},
-    )
 
 
 FLAG_GROUPS = (ModelArguments, DataArguments, RewardArguments, VLMGRPOConfig)

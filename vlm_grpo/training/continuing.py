@@ -7,9 +7,9 @@ from peft import PeftConfig
 from trl import ModelConfig, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
+from vlm_grpo.config.machine import default_attention
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import adapter_config, attach, base_of
-from vlm_grpo.training.config.machine import default_attention
 
 SHAPE = {  # our flags, and their keys in an adapter's config
     "lora_r": "r",

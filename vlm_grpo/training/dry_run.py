@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from trl import ModelConfig, get_peft_config
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
+from vlm_grpo.config.machine import deepspeed_config
 from vlm_grpo.data import DataArguments, Examples, load_train_set
 from vlm_grpo.data.load import train_shards
 from vlm_grpo.engines.vllm.settings import check_settings
@@ -22,8 +24,6 @@ from vlm_grpo.planning.plan import Plan
 from vlm_grpo.planning.remedies import OFFLOAD, flags_that_fit
 from vlm_grpo.planning.run import bytes_of
 from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.config import VLMGRPOConfig
-from vlm_grpo.training.config.machine import deepspeed_config
 from vlm_grpo.training.engines import vllm_settings
 from vlm_grpo.training.fitting import device_memory
 

@@ -1,21 +1,30 @@
 """What a run's flags say about its engine and its sampling."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
+from vlm_grpo.data.media_counts import most_images, most_videos
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.engines.base import LocalLockstep, Lockstep
+from vlm_grpo.engines.function import FunctionEngine
+from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.engines.vllm.fleet import Fleet
+from vlm_grpo.engines.vllm.flow import VLLMFlow
 from vlm_grpo.engines.vllm.launch import Blueprint
-from vlm_grpo.engines.vllm.settings import DTYPES, VLLMSettings
+from vlm_grpo.engines.vllm.lockstep import VLLMLockstep
+from vlm_grpo.engines.vllm.settings import DTYPES, VLLMSettings, check_vllm
+from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family, check_takes_video, family_from_pretrained, load_family
 from vlm_grpo.records import Sampling
-from vlm_grpo.rollout.rows import most_images, most_videos
 from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.config import VLMGRPOConfig
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,47 @@ class Needs:
     tool_images: int = 0  # the most that tools add
     several_turns: bool = False
     spare_images: int = 0  # further room, for rows that could not be counted
+
+
+@dataclass
+class EngineBuilder:
+    args: VLMGRPOConfig
+    ranks: Ranks
+    toolbox: Toolbox
+    datasets: Sequence[Any]  # for training and validation
+    rollout_func: Callable[[list[Any]], dict[str, Any]] | None
+
+    def prepare(self, model: Any, processor: Any, peft_config: Any, quantization_config: Any) -> None:
+        """With what the trainer was given, before it loads any weights."""
+        args = self.args
+        if args.use_vllm:
+            if quantization_config is not None:
+                raise ConfigError("Quantised weights cannot be sent to vLLM. Drop the quantisation, or use_vllm.")
+            check_vllm(vllm_settings(args), int(os.environ.get("LOCAL_WORLD_SIZE") or args.world_size))
+        self._needs = needs_of(model, args, self.toolbox, *self.datasets)
+        early = isinstance(model, str) and self.rollout_func is None
+        self._fleet = launch_early(model, processor, args, self._needs, self.ranks) if early else None
+
+    def build(
+        self,
+        model: Any,
+        family: Family,
+        whole_model: Callable[[], AbstractContextManager],
+        frozen_tower: bool,
+        version: Callable[[], int],
+    ) -> Lockstep:
+        """`model` may have an adapter. Inside `whole_model()` a rank can call it alone."""
+        args = self.args
+        if self.rollout_func is not None:
+            return LocalLockstep(FunctionEngine(self.rollout_func), self.ranks.together)
+        wrap = self.toolbox.wrap if self.toolbox else None
+        if args.use_vllm:
+            settings = sized_vllm_settings(args, family, self._needs)
+            driver = VLLMLockstep if args.max_staleness is None and not wrap else partial(VLLMFlow, wrap=wrap)
+            return driver(settings, family, model, self.ranks, version, self._fleet)
+        policy = model.get_base_model() if hasattr(model, "peft_config") else model
+        engine = TransformersEngine(policy, family, frozen_tower=frozen_tower, share_prompt=args.share_prompt)
+        return LocalLockstep(engine, whole_model, wrap)
 
 
 def needs_of(model: Any, args: VLMGRPOConfig, toolbox: Toolbox, *datasets: Any) -> Needs:

@@ -20,6 +20,8 @@ import yaml
 from accelerate import Accelerator
 from transformers import TrainerCallback
 
+from vlm_grpo.config.checks import check_before_parent, check_config
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.families import Family
@@ -43,8 +45,6 @@ from vlm_grpo.planning.run import bits_of, bytes_of
 from vlm_grpo.planning.schedule import checkpoint_bytes, disk_bytes
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Prompt
-from vlm_grpo.training.config import VLMGRPOConfig
-from vlm_grpo.training.config.checks import check_before_parent, check_config
 from vlm_grpo.training.rehearsal import made_up_groups, rehearse
 from vlm_grpo.training.update.passes import Passes
 

@@ -41,8 +41,6 @@ logger = logging.getLogger(__name__)
 def preflight(args: Any, attention: Any = None) -> None:
     """For `train` and `sft`. `attention` is the `attn_implementation` with which the model will be loaded."""
     _check_transformers(transformers.__version__)
-    if not args.learning_rate >= 0:
-        raise ConfigError(f"learning_rate={args.learning_rate} cannot work: it must be 0 or more.")
     if os.path.isfile(args.output_dir):
         raise ConfigError(f"output_dir is {args.output_dir}, which is a file. Give a folder.")
     if args.optim in _BITSANDBYTES_OPTIMIZERS:

@@ -5,12 +5,12 @@ from typing import Any
 
 from datasets import IterableDataset
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.data import Examples
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.evaluation import ValidationSet, validation_sets
-from vlm_grpo.rollout.rows import InOrder, Stream
 from vlm_grpo.sampling import CurriculumSettings, FrontierCurriculum, PromptSampler, UniformSampler
-from vlm_grpo.training.config import VLMGRPOConfig
+from vlm_grpo.sampling.stream import InOrder, Stream
 
 
 def training_rows(dataset: Any, args: VLMGRPOConfig) -> Examples | Stream:

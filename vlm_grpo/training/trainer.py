@@ -1,6 +1,5 @@
 """`VLMGRPOTrainer`: TRL's GRPO loss on rollouts that are drawn, scored and trained a group at a time."""
 
-import os
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
@@ -14,13 +13,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerControl
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
+from vlm_grpo.config.machine import default_attention
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import LocalLockstep, Lockstep
-from vlm_grpo.engines.function import FunctionEngine
-from vlm_grpo.engines.hf.engine import TransformersEngine
-from vlm_grpo.engines.vllm.flow import VLLMFlow
-from vlm_grpo.engines.vllm.lockstep import VLLMLockstep
-from vlm_grpo.engines.vllm.settings import check_vllm
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.evaluation import ValidationSet, validate
 from vlm_grpo.families import load_family
@@ -30,8 +25,8 @@ from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout import metrics
 from vlm_grpo.rollout.buffered import BufferedSource
 from vlm_grpo.rollout.feed import PromptFeed
-from vlm_grpo.rollout.rows import Stream
 from vlm_grpo.rollout.source import Rollout, RolloutSource
+from vlm_grpo.sampling.stream import Stream
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.training.callbacks.facts import RunFacts
 from vlm_grpo.training.callbacks.meter import StepMeter
@@ -39,9 +34,7 @@ from vlm_grpo.training.callbacks.reporting import add_reporting
 from vlm_grpo.training.callbacks.stopping import StoppingCallback
 from vlm_grpo.training.checkpoints.resuming import ResumingTrainer
 from vlm_grpo.training.checkpoints.saving import overridden
-from vlm_grpo.training.config import VLMGRPOConfig
-from vlm_grpo.training.config.machine import default_attention
-from vlm_grpo.training.engines import launch_early, needs_of, sized_vllm_settings, training_sampling, vllm_settings
+from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
 from vlm_grpo.training.float32_head import tied_float32_head
 from vlm_grpo.training.preflight import preflight, warn_of_no_change, warn_of_rounding
@@ -84,7 +77,7 @@ class VLMGRPOTrainer(ResumingTrainer):
     ) -> None:
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or VLMGRPOConfig(f"{name.split('/')[-1]}-GRPO")
-        _check_arguments(args, rollout_func, quantization_config)
+        _check_arguments(args, rollout_func)
         self.toolbox = _toolbox(args, tools, environment_factory, rollout_func)
         reward_funcs, self._weights = self.toolbox.with_rewards(reward_funcs, args.reward_weights)
         reward_funcs = resolve_rewards(reward_funcs, self._weights)
@@ -99,9 +92,9 @@ class VLMGRPOTrainer(ResumingTrainer):
             loading = {"attn_implementation": attention, **(loading or {})}
         preflight(args, (loading or {}).get("attn_implementation") if isinstance(model, str) else None)
         refuse_what_cannot_fit(model, args, self.ranks, peft_config, quantization_config, optimizers[0] is not None)
-        self._needs = needs_of(model, args, self.toolbox, train_dataset, eval_dataset)
-        early = isinstance(model, str) and rollout_func is None
-        self._fleet = launch_early(model, processing_class, args, self._needs, self.ranks) if early else None
+        sample = rollout_func and (lambda prompts: rollout_func(prompts, self))
+        self._engines = EngineBuilder(args, self.ranks, self.toolbox, [train_dataset, eval_dataset], sample)
+        self._engines.prepare(model, processing_class, peft_config, quantization_config)
         # The parent would start an engine of its own, builds a reference model only for `beta`, and looks at one row.
         beta = args.beta or args.kl_reward_coef
         with (
@@ -262,7 +255,9 @@ class VLMGRPOTrainer(ResumingTrainer):
         funcs = as_functions(self.reward_funcs, self.reward_func_names, self.reward_processing_classes, args)
         self.scorer = Scorer(funcs, self._weights, args)
         self.sampling = training_sampling(args, self.family, self.eos_token_ids)
-        self.engine = self._build_engine()
+        around = partial(whole_model, self.model, self.accelerator)
+        version = lambda: self.state.global_step  # noqa: E731
+        self.engine = self._engines.build(self.model, self.family, around, self.passes.reuses_features, version)
         warn_of_rounding(self.model, args)
         warn_of_no_change(args)
         self.fitting = Fitting(
@@ -299,22 +294,6 @@ class VLMGRPOTrainer(ResumingTrainer):
         if args.max_staleness is None:
             return RolloutSource(**parts)
         return BufferedSource(**parts, max_staleness=args.max_staleness, last_step=lambda: self.state.max_steps)
-
-    def _build_engine(self) -> Lockstep:
-        if self.rollout_func is not None:
-            return LocalLockstep(FunctionEngine(lambda prompts: self.rollout_func(prompts, self)), self.ranks.together)
-        wrap = self.toolbox.wrap if self.toolbox else None
-        if self.args.use_vllm:
-            settings = sized_vllm_settings(self.args, self.family, self._needs)
-            driver = VLLMLockstep if self.args.max_staleness is None and not wrap else partial(VLLMFlow, wrap=wrap)
-            return driver(settings, self.family, self.model, self.ranks, lambda: self.state.global_step, self._fleet)
-        engine = TransformersEngine(
-            self.passes.policy,
-            self.family,
-            frozen_tower=self.passes.reuses_features,
-            share_prompt=self.args.share_prompt,
-        )
-        return LocalLockstep(engine, partial(whole_model, self.model, self.accelerator), wrap)
 
     # ---- reporting
 
@@ -366,17 +345,13 @@ class _EndlessTicks(IterableDataset):
         return iter(int, 1)
 
 
-def _check_arguments(args: Any, rollout_func: Any, quantization_config: Any) -> None:
+def _check_arguments(args: Any, rollout_func: Any) -> None:
     if not isinstance(args, VLMGRPOConfig):
         raise ConfigError(f"args is a {type(args).__name__}. Build a VLMGRPOConfig with the same keywords.")
     if rollout_func and args.overlap_rollouts:
         raise ConfigError("rollout_func runs on the ranks, so it cannot overlap with training. Drop overlap_rollouts.")
     if rollout_func and args.max_staleness is not None:
         raise ConfigError("rollout_func runs on the ranks, so it cannot run ahead of training. Drop max_staleness.")
-    if args.use_vllm:
-        if quantization_config is not None:
-            raise ConfigError("Quantised weights cannot be sent to vLLM. Drop the quantisation, or use_vllm.")
-        check_vllm(vllm_settings(args), int(os.environ.get("LOCAL_WORLD_SIZE") or args.world_size))
 
 
 def _toolbox(args: VLMGRPOConfig, tools: Any, environment_factory: Any, rollout_func: Any) -> Toolbox:

@@ -170,7 +170,7 @@ def test_a_judge_that_cannot_work_is_refused_before_the_run(mock):
     refused("no password", judge_url=mock.url.replace("//", f"//me:{KEY}@"))
     refused("not the key", judge_api_key_env=KEY)
     refused("judge_after is 'format'", judge_after="format")
-    refused("judge_concurrency is 0", judge_concurrency=0)
+    refused("judge_concurrency=0", judge_concurrency=0)
     refused("cannot be read", judge_rubric="absent.txt")
     mock.models, mock.reply = ["small", "large"], lambda *_: 404
     refused("--judge_model.*small, large")

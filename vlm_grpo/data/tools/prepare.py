@@ -8,7 +8,7 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from vlm_grpo.data.arguments import DataArguments, data_arguments
+from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.examples import Examples
 from vlm_grpo.data.fingerprints import fingerprint
 from vlm_grpo.data.load import load_eval_sets, load_train_set
@@ -16,13 +16,13 @@ from vlm_grpo.data.screening import decode_rows
 from vlm_grpo.data.store.parquet import write_parquet
 from vlm_grpo.data.tools.outputs import new_output, refuse_existing
 from vlm_grpo.errors import ConfigError, DataError, VLMGRPOError
-from vlm_grpo.flags import add_fields, whole_number
+from vlm_grpo.flags import add_flags, flags_of, whole_number
 from vlm_grpo.terminal import printable
 
 
 def tool_parser(description: str | None, validation_size: float = 0) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_fields(parser, DataArguments)
+    add_flags(parser, DataArguments)
     add = parser.add_argument
     add("--output_dir", type=Path, required=True, help="A new folder, for train.parquet and validation.parquet.")
     add("--validation_size", type=float, help=f"Rows to hold out, or a fraction under 1 (default: {validation_size}).")
@@ -42,7 +42,7 @@ def run_tool(main: Callable[[list[str]], None]) -> None:
 def load_splits(args: argparse.Namespace) -> dict[str, Dataset]:
     """The training rows, and validation rows from --eval_dataset_name or else held out from them."""
     refuse_existing(args.output_dir)
-    data = data_arguments(args)
+    data = flags_of(DataArguments, args)
     if len(data.eval_dataset_name) + (args.validation_size is not None) > 1:
         raise ConfigError("There is one validation file. Give one --eval_dataset_name, or --validation_size.")
     rows = load_train_set(data)

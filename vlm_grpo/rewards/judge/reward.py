@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vlm_grpo.errors import ConfigError, RewardError
+from vlm_grpo.flags import flags_of
 from vlm_grpo.rewards.attempts import Attempt, question_text, read_answers, read_choices, split_attempts
 from vlm_grpo.rewards.flags import RewardFlags
 from vlm_grpo.rewards.graders.table import GRADERS
@@ -75,7 +76,7 @@ def judge_flags(keywords: dict[str, Any]) -> RewardFlags:
     given = {name: value for name, value in keywords.items() if name.startswith("judge_")}
     if columns := [name for name, value in given.items() if isinstance(value, list) and hasattr(RewardFlags, name)]:
         raise ConfigError(f"{columns[0]} is a setting of the judge, and cannot come from the data. Rename that column.")
-    flags = RewardFlags.of(SimpleNamespace(**given))
+    flags = flags_of(RewardFlags, SimpleNamespace(**given))
     if not flags.judge_url:
         raise ConfigError("The `judge` reward has no default server. Pass --judge_url, as in http://HOST:PORT/v1.")
     try:

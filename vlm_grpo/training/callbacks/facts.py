@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm_grpo.data import Examples
 from vlm_grpo.families import Family
-from vlm_grpo.rollout.rows import Stream
+from vlm_grpo.sampling.stream import Stream
 
 
 @dataclass(frozen=True, kw_only=True)

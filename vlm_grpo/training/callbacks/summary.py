@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Prompt
 from vlm_grpo.runlog.text import shorten
 from vlm_grpo.terminal import printable
 from vlm_grpo.training.callbacks.facts import RunFacts
-from vlm_grpo.training.config import VLMGRPOConfig
 
 PROMPT_CHARACTERS = 1600
 REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])\1{2,}")  # such as an image's placeholders

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.errors import CheckpointError
+from vlm_grpo.flags import HARMLESS, REBATCHES, REORDERS, SCREENS
 from vlm_grpo.sampling.uniform import all_dropped
 from vlm_grpo.training.checkpoints import flags, lock
-from vlm_grpo.training.checkpoints.flags import Settings, among
+from vlm_grpo.training.checkpoints.flags import Settings, among, with_rule
 from vlm_grpo.training.checkpoints.folders import anew, find_checkpoint, newest_whole, read_manifest
 from vlm_grpo.training.checkpoints.identity import Identity
 from vlm_grpo.training.checkpoints.rows import OtherRows, RowChanges, match_rows
@@ -58,7 +59,7 @@ def compare(checkpoint: Path, run: Identity, *, new_order: bool, reference_is_sa
     names = flags.changed(old, new)
     resume = Resume(checkpoint, old["learning_rate"], new_validation=flags.changes_validation(names, new))
     resume.validation_due = read_manifest(checkpoint).get("validation_due", False) and new["eval_strategy"] != "no"
-    harmless = among(names, flags.HARMLESS + " validation_rows")
+    harmless = with_rule(names, HARMLESS)
     resume.stale = [name for name in names if name not in harmless]
     resume.account = [f"Passed over: {fault}" for fault in newest_whole(checkpoint.parent)[1]]
 
@@ -69,14 +70,14 @@ def compare(checkpoint: Path, run: Identity, *, new_order: bool, reference_is_sa
     other_adapter = old["lora"] and among(names, "lora lora_*")  # a run from its folder would keep its shape
     merged = f"merge the adapter with `vlm-grpo export {checkpoint} --output DIR`, and {anew('DIR')}"
     _refuse(checkpoint, faults, merged if other_adapter else anew(checkpoint))
-    batch, faults = among(names, flags.BATCH), []
+    batch, faults = with_rule(names, REBATCHES), []
     if not new_order:
-        faults = listed(among(names, flags.DATA_ORDER) + batch)
+        faults = listed(with_rule(names, REORDERS) + batch)
         try:
             resume.rows = _match(saved, run, resume.account)
         except OtherRows as difference:
             faults.append(f"the training data differs: {difference}")
-            faults += listed(among(names, flags.SCREENING)) if old.get("skip_bad_rows") else []
+            faults += listed(with_rule(names, SCREENS)) if old.get("skip_bad_rows") else []
     elif new["max_steps"] <= 0:  # the end is counted in epochs, of which the steps so far would be another share
         faults = listed(batch)
     to_add = "--ignore_data_skip and --max_steps" if batch else "--ignore_data_skip"

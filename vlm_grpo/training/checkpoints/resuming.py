@@ -11,8 +11,8 @@ from trl import GRPOTrainer
 from vlm_grpo.data import Examples
 from vlm_grpo.evaluation import ValidationSet
 from vlm_grpo.rewards.scorer import Scorer
-from vlm_grpo.rollout.rows import Stream
 from vlm_grpo.rollout.source import RolloutSource
+from vlm_grpo.sampling.stream import Stream
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.training.checkpoints.digests import code_digest
 from vlm_grpo.training.checkpoints.flags import Settings, code_setting

@@ -9,7 +9,8 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
-from vlm_grpo.distributed.watchdog import RANK_TIMEOUT, watchdog
+from vlm_grpo.config.train import RANK_TIMEOUT
+from vlm_grpo.distributed.watchdog import watchdog
 from vlm_grpo.errors import ConfigError, DataError, EngineError, RewardError, Stopped, VLMGRPOError
 from vlm_grpo.training.callbacks.stopping import StoppingCallback
 from vlm_grpo.training.checkpoints import folders, lock

@@ -1,5 +1,3 @@
-"""The flags of the GRPO trainer. Stored `training_args.bin` files name the class by this path."""
+"""Stored `training_args.bin` files name the config's class by this path (version 1) and by `.grpo` (version 2)."""
 
-from vlm_grpo.training.config.grpo import VLMGRPOConfig
-
-__all__ = ["VLMGRPOConfig"]
+from vlm_grpo.config.grpo import VLMGRPOConfig as VLMGRPOConfig

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from trl import SFTConfig
 
+from vlm_grpo.config.machine import default_attention, on_this_machine
+from vlm_grpo.config.shared import SFTFlags
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import flag
+from vlm_grpo.flags import check_flags, flag
 from vlm_grpo.rewards.flags import CONVENTIONS
 from vlm_grpo.tools import OfferFlags
-from vlm_grpo.training.config.machine import default_attention, on_this_machine
-from vlm_grpo.training.config.shared import SharedFlags
 
 ROWS_STAY_APART = "rows are padded, so that each keeps its own images and positions"
 OUR_READERS = "rows are read and encoded as in `train`, a batch at a time"
@@ -34,11 +34,10 @@ FIXED_FLAGS: dict[str, tuple[list[Any], str]] = {  # each with the values that i
 
 
 @dataclass
-class VLMSFTConfig(OfferFlags, SharedFlags, SFTConfig):
+class VLMSFTConfig(OfferFlags, SFTFlags, SFTConfig):
     _VALID_DICT_FIELDS = [*SFTConfig._VALID_DICT_FIELDS, "chat_template_kwargs"]
     max_skipped_updates: ClassVar[int] = 1  # for `StoppingCallback`; a non-finite gradient stops the run at once
 
-    max_length: int | None = flag(None, "The most tokens in a prompt plus its answer. A longer row is an error.")
     box_convention: str | None = flag(
         None, "The coordinates that `zoom` asks for in the prompt (default: the family's).", choices=CONVENTIONS
     )
@@ -47,9 +46,7 @@ class VLMSFTConfig(OfferFlags, SharedFlags, SFTConfig):
         for name, (allowed, reason) in FIXED_FLAGS.items():
             if getattr(self, name) not in allowed:
                 raise ConfigError(f"{name}={getattr(self, name)} is not supported: {reason}. Drop the flag.")
-        for name in ("max_length", "max_prompt_length", "min_pixels", "max_pixels", "per_device_train_batch_size"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"{name} is {value}. Give 1 or more, or leave it out.")
+        check_flags(self)
         if self.box_convention and not (self.tools or self.environment):
             raise ConfigError("box_convention has no effect here. Pass --environment zoom, or drop it.")
         with on_this_machine(self):

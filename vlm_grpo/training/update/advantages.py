@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.records import ScoredGroup
-from vlm_grpo.training.config import VLMGRPOConfig
 
 EPSILON = 1e-4
 

@@ -10,9 +10,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.training.callbacks.meter import StepMeter
-from vlm_grpo.training.config import VLMGRPOConfig
 from vlm_grpo.training.update.loss_inputs import LossInputs, loss_inputs
 from vlm_grpo.training.update.passes import MicroBatch, Passes, note_old_logps
 from vlm_grpo.training.update.sampled import head_options

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.packing.logps import TokenScores
-from vlm_grpo.training.config import VLMGRPOConfig
 from vlm_grpo.training.update.passes import MicroBatch, rollout_logps
 from vlm_grpo.training.update.updates import Update
 

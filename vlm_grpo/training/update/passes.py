@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.families import Family
 from vlm_grpo.packing import budget
@@ -17,7 +18,6 @@ from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import TokenScores, packed_scores, padded_scores
 from vlm_grpo.packing.tower import segmented_tower
-from vlm_grpo.training.config import VLMGRPOConfig
 from vlm_grpo.training.update.updates import Trajectories, Trajectory, shape_of, spans_with_images
 from vlm_grpo.training.zero3.gathering import unsharded
 

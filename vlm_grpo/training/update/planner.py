@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.packing.logps import TokenScores
 from vlm_grpo.rollout.source import Rollout
 from vlm_grpo.training.callbacks.meter import StepMeter
-from vlm_grpo.training.config import VLMGRPOConfig
 from vlm_grpo.training.update.advantages import with_advantages
 from vlm_grpo.training.update.passes import MicroBatch, Passes, note_old_logps
 from vlm_grpo.training.update.reference import Reference

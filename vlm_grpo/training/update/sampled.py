@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from vlm_grpo.training.config import VLMGRPOConfig
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.training.update.passes import MicroBatch
 
 

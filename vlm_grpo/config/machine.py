@@ -11,16 +11,15 @@ import torch
 from accelerate.utils import patch_environment
 from transformers.utils import is_flash_attn_2_available
 
+from vlm_grpo.config.checks import check_checkpointing
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.training.config.checks import check_checkpointing, check_divisors
 
-DS_CONFIGS = Path(__file__).parents[2] / "ds_configs"
+DS_CONFIGS = Path(__file__).parents[1] / "ds_configs"
 
 
 @contextmanager
 def on_this_machine(args: Any) -> Iterator[None]:
     """Wraps `TrainingArguments.__post_init__`, which sets up the devices."""
-    check_divisors(args)
     with patch_environment(**_fit_flags(args)):
         yield
     check_checkpointing(args)

@@ -1,5 +1,6 @@
 import inspect
 from dataclasses import fields
+from fnmatch import filter as matching
 from types import SimpleNamespace
 
 import pytest
@@ -7,11 +8,12 @@ from trl import GRPOConfig
 
 from tests.training.fixtures import make_trainer
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
+from vlm_grpo.config.inherited import INHERITED
+from vlm_grpo.config.machine import keep_to_one_gpu
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.training.config.checks import DIVISORS, REFUSED
-from vlm_grpo.training.config.machine import keep_to_one_gpu
 from vlm_grpo.training.sft.config import VLMSFTConfig
 
+DIVISORS = "per_device_train_batch_size gradient_accumulation_steps num_generations steps_per_generation"
 VLLM = {"use_vllm": True}
 
 
@@ -25,7 +27,7 @@ VLLM = {"use_vllm": True}
         ({"per_device_train_batch_size": 4, "steps_per_generation": 2}, "not whole groups of num_generations=8"),
         ({"generation_batch_size": 20}, "--generation_batch_size 16"),
         ({"gradient_accumulation_steps": 2, "steps_per_generation": 3}, "--steps_per_generation 4"),
-        (VLLM | {"vllm_mode": "server"}, "Use one of: dedicated, colocate"),
+        (VLLM | {"vllm_mode": "server"}, "one of: dedicated, colocate"),
         (VLLM | {"top_p": 0.9}, "Add --top_k 512"),
         (VLLM | {"generation_kwargs": {"suppress_tokens": list(range(2000))}}, "at most 1,021"),
         ({"max_tokens_per_micro_batch": "many"}, "a number or `auto`"),
@@ -42,7 +44,7 @@ VLLM = {"use_vllm": True}
         ({"cache_implementation": "static"}, "own cache"),
         ({"pad_to_multiple_of": 64}, "no padding"),
         ({"auto_find_batch_size": True}, "not supported"),
-        ({"loss_type": "ppo"}, "Use one of: grpo"),
+        ({"loss_type": "ppo"}, "one of: grpo"),
         ({"temperature": 0.0}, "above 0"),
         ({"num_generations": 1}, "at least 2"),
         ({"question_template": "no slot"}, "must contain {question}"),
@@ -83,7 +85,8 @@ def test_defaults_differ_from_trls_only_where_the_docs_say():
         "per_device_eval_batch_size",
         "logging_steps",
     }
-    assert set(" ".join(REFUSED.values()).split()) <= set(ours)
+    refused = [pattern for names, rule in INHERITED.items() if rule.unsupported for pattern in names.split()]
+    assert refused and all(matching(ours, pattern) for pattern in refused)
 
 
 def test_a_lone_process_keeps_to_the_first_of_several_gpus():

@@ -2,66 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
+from vlm_grpo.config.inherited import check_inherited
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.flags import check_flags
 from vlm_grpo.sampling import CurriculumSettings
 
 if TYPE_CHECKING:
-    from vlm_grpo.training.config import VLMGRPOConfig
+    from vlm_grpo.config.grpo import VLMGRPOConfig
 
-# Inherited flags that must keep their defaults, by the reason.
-REFUSED = {
-    "the trainer starts its own engine, so there is no server": (
-        "vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port"
-    ),
-    "a grammar changes the distribution that the importance ratio assumes": "vllm_structured_outputs_regex",
-    "the Transformers engine has its own cache and batching; for more speed, use --use_vllm true": (
-        "cache_implementation use_transformers_continuous_batching transformers_continuous_batching_config"
-    ),
-    "it has not been tested with packed rows, whose shape changes at every step": (
-        "torch_compile use_liger_kernel liger_kernel_config ddp_static_graph"
-    ),
-    "models are sharded with DeepSpeed (launch/accelerate_zero3.yaml)": "parallelism_config",
-    "GRPO has no labels": "label_smoothing_factor label_names",
-    "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
-    "all machines must share output_dir, where a checkpoint is completed in one step": "save_on_each_node",
-    "rewards need the rows' other columns": "remove_unused_columns",
-    "validation generates and scores completions with the training precision, and gathers no predictions": (
-        "bf16_full_eval fp16_full_eval eval_accumulation_steps batch_eval_metrics eval_use_gather_object "
-        "include_for_metrics"
-    ),
-    "rows are drawn by --shuffle_dataset or --curriculum": "train_sampling_strategy",
-    "loader workers are threads that prepare the next rollout in order; only dataloader_num_workers applies": (
-        "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order"
-    ),
-}
-CHOICES = {
-    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
-    "scale_rewards": ("group", "batch", "none"),
-    "importance_sampling_level": ("token", "sequence"),
-    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
-    "vllm_mode": ("dedicated", "colocate"),
-    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
-}
-ABOVE_ZERO = (
-    "temperature top_p repetition_penalty max_completion_length max_prompt_length min_pixels max_pixels num_iterations "
-    "max_tokens_per_micro_batch per_device_eval_batch_size num_generations_eval max_skipped_updates rank_timeout"
-)
-DIVISORS = (  # TRL and Transformers divide by these before any check
-    "per_device_train_batch_size gradient_accumulation_steps num_generations steps_per_generation generation_batch_size"
-)
-NOT_NEGATIVE = "top_k beta kl_reward_coef dynamic_sampling_rounds eval_samples_to_log max_staleness"
 GENERATION_KWARGS = ("suppress_tokens", "eos_token_id", "stop_token_ids")
 MOST_SUPPRESSED = 1021  # on a GPU vLLM biases at most 1,024 tokens, and up to three are placeholders
-
-
-def check_divisors(args: Any) -> None:
-    """For `train` and `sft`, before the parent's `__post_init__`."""
-    for name in DIVISORS.split():
-        if (value := getattr(args, name, None)) is not None and not value > 0:
-            raise ConfigError(f"{name}={value} cannot work: it must be above 0.")
 
 
 def check_checkpointing(args: Any) -> None:
@@ -76,10 +28,9 @@ def check_checkpointing(args: Any) -> None:
 
 def check_before_parent(args: VLMGRPOConfig) -> None:
     """What TRL's own checks would change, or refuse with a remedy that does not always work here."""
+    check_flags(args)
     if str(args.pad_to_multiple_of).isdigit():
         raise ConfigError("pad_to_multiple_of is not supported: packed rows have no padding. Drop the flag.")
-    if isinstance(budget := args.max_tokens_per_micro_batch, str) and budget != "auto":
-        raise ConfigError(f"max_tokens_per_micro_batch={budget!r} cannot work: it must be a number or `auto`.")
     if args.use_vllm and args.vllm_importance_sampling_correction and not args.top_k and (args.top_p < 1 or args.min_p):
         raise ConfigError(
             "top_p and min_p change the importance ratio between vLLM and the policy. To correct for that, vLLM must "
@@ -89,8 +40,7 @@ def check_before_parent(args: VLMGRPOConfig) -> None:
 
 
 def check_config(args: VLMGRPOConfig) -> None:
-    _check_inherited(args)
-    _check_values(args)
+    check_inherited(args)
     check_batch(args)
     for clashes, message in _clashes(args):
         if clashes:
@@ -120,31 +70,6 @@ def check_batch(args: VLMGRPOConfig) -> None:
         )
 
 
-def _check_inherited(args: VLMGRPOConfig) -> None:
-    defaults = {field.name: field.default for field in fields(args)}
-    for reason, names in REFUSED.items():
-        for name in names.split():
-            if (value := getattr(args, name)) != defaults[name] and value != []:
-                raise ConfigError(f"{name}={value!r} is not supported: {reason}. Drop the flag.")
-    if unknown := sorted(set(args.generation_kwargs or ()) - set(GENERATION_KWARGS)):
-        raise ConfigError(
-            f"generation_kwargs takes only {', '.join(GENERATION_KWARGS)}, not {', '.join(unknown)}. Use the flags "
-            "temperature, top_p, top_k, min_p, repetition_penalty and max_completion_length."
-        )
-
-
-def _check_values(args: VLMGRPOConfig) -> None:
-    for name, choices in CHOICES.items():
-        if getattr(args, name) not in choices:
-            raise ConfigError(f"{name}={getattr(args, name)!r} is not supported. Use one of: {', '.join(choices)}.")
-    for name in ABOVE_ZERO.split():
-        if (value := getattr(args, name)) not in (None, "auto") and not value > 0:
-            raise ConfigError(f"{name}={value} cannot work: it must be above 0.")
-    for name in NOT_NEGATIVE.split():
-        if (value := getattr(args, name)) is not None and not value >= 0:
-            raise ConfigError(f"{name}={value} cannot work: it must be 0 or more.")
-
-
 def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
     corrected = args.use_vllm and args.vllm_importance_sampling_correction
     by_token = args.vllm_importance_sampling_mode.startswith("token")
@@ -154,7 +79,11 @@ def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
     return [
         (args.fsdp, "fsdp is not supported. Shard the model with DeepSpeed: launch/accelerate_zero3.yaml."),
         (args.max_completion_length is None, "max_completion_length must be set: it sizes the engine's cache."),
-        (args.top_p > 1, f"top_p={args.top_p} cannot work: it must be at most 1."),
+        (
+            unknown := sorted(set(args.generation_kwargs or ()) - set(GENERATION_KWARGS)),
+            f"generation_kwargs takes only {', '.join(GENERATION_KWARGS)}, not {', '.join(unknown)}. Use the flags "
+            "temperature, top_p, top_k, min_p, repetition_penalty and max_completion_length.",
+        ),
         (
             args.use_vllm and len((args.generation_kwargs or {}).get("suppress_tokens", ())) > MOST_SUPPRESSED,
             f"vLLM can ban at most {MOST_SUPPRESSED:,} suppress_tokens. List fewer, or pass --use_vllm false.",

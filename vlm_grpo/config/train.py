@@ -1,0 +1,99 @@
+"""The flags of `train`. Some are TRL's, declared again with our defaults and rules."""
+
+from dataclasses import dataclass
+
+from vlm_grpo.config.shared import SharedFlags
+from vlm_grpo.engines.flags import TrainingEngineFlags
+from vlm_grpo.flags import (
+    FIXED,
+    HARMLESS,
+    IGNORED,
+    POSITIVE,
+    REBATCHES,
+    REORDERS,
+    RESCORES,
+    SHARE,
+    Check,
+    at_least,
+    flag,
+)
+from vlm_grpo.rewards.flags import RewardFlags
+from vlm_grpo.tools.flags import ToolFlags
+
+RANK_TIMEOUT = 300.0  # seconds
+BUDGET = Check(lambda value: value == "auto" or POSITIVE.holds(value), "a number or `auto`")
+
+
+@dataclass
+class RewardArguments:
+    reward_funcs: list[str] = flag(
+        ["accuracy", "format"], "Rewards: built-in names, file.py:function, module:function or a reward model's id."
+    )
+
+
+@dataclass
+class TrainFlags(SharedFlags, TrainingEngineFlags, RewardFlags, ToolFlags):
+    # The batch. These count completions, as in TRL.
+    num_generations: int = flag(8, "Completions per prompt.", at_least(1), FIXED)
+    per_device_train_batch_size: int = flag(8, "Completions per device in one micro-batch.", at_least(1), HARMLESS)
+    generation_batch_size: int = flag(None, "Completions in a rollout, on all ranks.", at_least(1), REBATCHES)
+    steps_per_generation: int = flag(None, "Micro-batches in a rollout.", at_least(1), IGNORED)
+    num_iterations: int = flag(1, "Passes over each rollout.", at_least(1), REBATCHES)
+    max_tokens_per_micro_batch: int | str | None = flag(
+        None, "Size micro-batches by tokens: a number, or `auto` for the most that fit.", BUDGET, HARMLESS
+    )
+    share_prompt: bool = flag(
+        True, "Compute a group's prompt and images once. False gives padded rows.", on_resume=HARMLESS
+    )
+
+    # The objective
+    learning_rate: float = flag(1e-6, "The peak learning rate.", at_least(0), HARMLESS)
+    reward_weights: list[float] | None = flag(None, "One weight per reward.")
+    beta: float = flag(0.0, "The weight of the KL penalty against the starting model.", at_least(0))
+    kl_reward_coef: float = flag(
+        0.0, "Take this × a completion's KL from its reward. `beta` is the KL in the loss.", at_least(0)
+    )
+    mask_unfinished_episodes: bool = flag(
+        False, "Take episodes that reach a limit out of the loss. Their rewards stay in the baseline."
+    )
+    vllm_importance_sampling_mode: str = flag(
+        "token_truncate",
+        "How the ratio of the policy's probabilities to the engine's is bounded.",
+        choices=["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
+    )
+
+    # Rollouts
+    max_completion_length: int = flag(512, "The most tokens in a completion.", at_least(1), RESCORES)
+    temperature: float = flag(1.0, "The sampling temperature.", POSITIVE)
+    overlap_rollouts: bool = flag(
+        False, "Let a dedicated vLLM sample the next rollout during this update.", on_resume=HARMLESS
+    )
+    max_staleness: int | None = flag(
+        None, "Let a dedicated vLLM run this many updates ahead of training, such as 4.", at_least(0)
+    )
+    dynamic_sampling_rounds: int = flag(
+        0, "Rounds of fresh prompts that may replace groups with equal rewards.", at_least(0)
+    )
+    curriculum: bool = flag(False, "Draw prompts with the frontier curriculum.", on_resume=REORDERS)
+    curriculum_settings: dict | str | None = flag(None, "The curriculum's settings, as JSON.")
+
+    # Validation
+    per_device_eval_batch_size: int = flag(
+        32, "Validation prompts that a rank hands to the engine at a time.", at_least(1), HARMLESS
+    )
+    eval_temperature: float | None = flag(
+        None, "Validation's temperature; 0 is greedy (default: training's).", at_least(0), HARMLESS | RESCORES
+    )
+    eval_top_p: float | None = flag(None, "Validation's top-p (default: training's).", SHARE, HARMLESS | RESCORES)
+    eval_sampling: dict | str | None = flag(
+        None, 'Settings by set, as {"aime": {"n": 16, "temperature": 0.7}}.', on_resume=HARMLESS | RESCORES
+    )
+    eval_samples_to_log: int = flag(4, "Groups of each validation set that go into the run log.", at_least(0), HARMLESS)
+
+    # The run
+    max_skipped_updates: int = flag(
+        3, "Non-finite gradients in a row before the run saves and stops.", at_least(1), HARMLESS
+    )
+    rank_timeout: float = flag(
+        RANK_TIMEOUT, "Seconds without a sign of life from a rank before the others exit.", POSITIVE, HARMLESS
+    )
