@@ -1,5 +1,6 @@
 """The README's commands and examples run as written, on a tiny model, and the manual's links lead somewhere."""
 
+import ast
 import json
 import re
 import shlex
@@ -79,12 +80,41 @@ def test_the_python_example(tiny_model, tmp_path, monkeypatch):
     assert logged("out/checkpoint-1", "rewards/brevity/mean")[0] < 0 and tiny.load("out")
 
 
+def prose(page):
+    """Without code blocks, in which a comment looks like a heading."""
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+
+
+def leads_somewhere(link, page):
+    target, _, anchor = link.partition("#")
+    path = page.parent / target if target else page
+    if not (anchor and path.exists()):
+        return path.exists()
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_every_link_in_the_manual_has_its_page_and_heading():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            assert path.exists(), f"{page.name}: {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-                assert anchor in slugs, f"{page.name}: {target}#{anchor}"
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    assert [f"{page.name}: {link}" for page in pages for link in links(page) if not leads_somewhere(link, page)] == []
+
+
+def test_the_readme_links_to_every_page():
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links(ROOT / "README.md"))
+
+
+def strings_but_docstrings(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+
+
+def test_every_page_that_a_message_names_exists():
+    sources = [text for path in ROOT.glob("vlm_grpo/**/*.py") if "docs/" in (text := path.read_text())]
+    messages = " ".join(string for source in sources for string in strings_but_docstrings(source))
+    named = re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", messages)
+    assert [link for link in named if not leads_somewhere(link, ROOT / "README.md")] == []
