@@ -44,6 +44,8 @@ if [ "$what" = test ]; then install --editable ".[test]"; else install --editabl
 
 # Qwen3.5's kernels. Never on a CPU: Transformers uses them whenever they are installed, and they run only on a GPU.
 if has_gpu; then install --editable ".[fla]"; fi
+# The tests run those kernels in Triton's interpreter, from a folder in which Transformers does not look.
+if [ "$what" = test ]; then install --no-deps --target .venv/fla fla-core; fi
 
 if [ "$what" != base ]; then
   if has_gpu; then

@@ -24,5 +24,8 @@ export MACHINES=$SLURM_JOB_NUM_NODES
 export MAIN_IP=${MAIN_IP:-${hosts%%$'\n'*}}
 export MAIN_PORT=${MAIN_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
+# In some versions of Slurm, srun does not inherit --cpus-per-task, and would give all of a machine's ranks one CPU.
+cpus=${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}
+
 # One launcher a machine. SLURM_NODEID is set in each task, so it is read there.
-exec srun --ntasks-per-node=1 --kill-on-bad-exit=1 bash -c 'MACHINE_RANK=$SLURM_NODEID exec "$@"' launcher "$@"
+exec srun --ntasks-per-node=1 $cpus --kill-on-bad-exit=1 bash -c 'MACHINE_RANK=$SLURM_NODEID exec "$@"' launcher "$@"

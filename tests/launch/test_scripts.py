@@ -128,6 +128,16 @@ def test_the_first_stage_runs_until_it_has_finished_and_again_only_if_asked(scri
     assert stages("--overwrite_output_dir") == stages("--sft", "--overwrite_output_dir", "true") == ["sft", "train"]
 
 
+@pytest.mark.parametrize("cpus", ["48", ""])
+def test_srun_gets_the_cpus_of_the_job(cpus, tmp_path):
+    install(tmp_path / "bin", "scontrol", SCONTROL)
+    install(tmp_path / "bin", "srun", '#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    job = {"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": cpus}
+    env = job | {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    words = subprocess.check_output(["bash", ROOT / "launch/slurm.sbatch", "x.sh"], env=env, text=True).splitlines()
+    assert [word for word in words if "cpus" in word or not word] == (["--cpus-per-task=48"] if cpus else [])
+
+
 @pytest.mark.slow
 def test_the_slurm_example_trains_one_model_on_two_machines(tiny_model, tmp_path):
     install(tmp_path / "bin", "scontrol", SCONTROL)

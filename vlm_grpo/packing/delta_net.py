@@ -16,7 +16,7 @@ from torch.nn.functional import conv2d, pad, softplus
 from transformers.activations import ACT2FN
 
 from vlm_grpo.families.layers import Layer
-from vlm_grpo.packing.delta_rule import rule_for
+from vlm_grpo.packing.delta_rule import repeat_heads, rule_for
 from vlm_grpo.packing.layout import PackedLayout
 
 Recurrence = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
@@ -52,7 +52,7 @@ def run_packed(
     """The outputs, and each prefix's final state, [N, H, K, V]."""
     spaced, own = _spaced_row(layout, net.conv_kernel_size - 1, projections.device)
     convolved = convolve(net, pad(projections, (0, 0, 0, 1)).index_select(0, spaced)[None])[0].index_select(0, own)
-    tensors = (*split_heads(net, convolved), log_decay, beta)
+    tensors = (*grouped_heads(net, convolved), log_decay, beta)
     sizes = [layout.prefix_tokens, sum(layout.row_lengths)]
     prefixes, completions = zip(*(tensor.split(sizes) for tensor in tensors), strict=True)
     rule = rule_for(net, convolved.device, convolved.dtype)
@@ -70,13 +70,16 @@ def convolve(net: Any, inputs: Tensor) -> Tensor:
     return conv2d(picture, weight, net.conv1d.bias, groups=len(weight))[:, :, 0].mT.to(inputs.dtype)
 
 
-def split_heads(net: Any, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[T, W] to queries and keys, [T, H, K], and values, [T, H, V]."""
+def grouped_heads(net: Any, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[T, W] to queries and keys, [T, key heads, K], and values, [T, H, V]."""
     query, key, value = ACT2FN[net.activation](convolved).split([net.key_dim, net.key_dim, net.value_dim], -1)
     query, key = (tensor.unflatten(1, (net.num_k_heads, -1)) for tensor in (query, key))
-    if (repeats := net.num_v_heads // net.num_k_heads) > 1:
-        query, key = query.repeat_interleave(repeats, 1), key.repeat_interleave(repeats, 1)
     return query, key, value.unflatten(1, (net.num_v_heads, -1))
+
+
+def split_heads(net: Any, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with H heads each."""
+    return repeat_heads(*grouped_heads(net, convolved))
 
 
 def prefix_tails(layout: PackedLayout, lead: int) -> Tensor:

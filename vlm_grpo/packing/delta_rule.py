@@ -1,10 +1,11 @@
 """The gated delta rule over segments of unequal length: flash-linear-attention on a GPU, or plain PyTorch.
 
 A rule takes queries, keys, values, log decays and betas, each [T, H, ...], then the segments' lengths and their initial
-states. It returns the outputs and the final states.
+states. Queries and keys may have fewer heads than the rest. It returns the outputs and the final states.
 """
 
 import logging
+import os
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from importlib.util import find_spec
@@ -20,16 +21,28 @@ from vlm_grpo.families.layers import torch_delta_rule
 from vlm_grpo.packing.self_check import difference
 
 Rule = Callable[..., tuple[Tensor, Tensor]]
+Sizes = tuple[int, int, int, int]  # the key heads, the value heads, and the sizes of a key and of a value
 CHUNK = 64  # the PyTorch rule pads every row to whole chunks of this many tokens
 OPTIONS = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
 
+# On an H100, flash-linear-attention prefers TileLang, which vLLM installs and which needs a C++ compiler. That works
+# around a fault of Triton before 3.7.1, and torch 2.13 has 3.7.1. It is set here so that padded rows get it too.
+os.environ.setdefault("FLA_TILELANG", "0")
+
 logger = logging.getLogger(__name__)
+
+
+def repeat_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With a query and a key for each value head."""
+    if (repeats := value.size(1) // key.size(1)) > 1:
+        query, key = query.repeat_interleave(repeats, 1), key.repeat_interleave(repeats, 1)
+    return query, key, value
 
 
 def padded_rule(rule: Callable[..., Any], *inputs: Any) -> tuple[Tensor, Tensor]:
     """`rule` knows nothing of segments, so each gets a row. With beta and log decay 0, padding changes no state."""
     *tensors, lengths, initial = inputs
-    segments = [tensor.split(lengths) for tensor in tensors]
+    segments = [tensor.split(lengths) for tensor in (*repeat_heads(*tensors[:3]), *tensors[3:])]
     outputs: dict[int, Tensor] = {}
     states: dict[int, Tensor] = {}
     for batch in _alike(lengths):
@@ -72,13 +85,12 @@ def _bounds(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Ten
 
 
 def rule_for(net: Any, device: torch.device, dtype: torch.dtype) -> Rule:
-    return _choose(torch_delta_rule(net), device, dtype, (net.num_v_heads, net.head_k_dim, net.head_v_dim))
+    sizes = net.num_k_heads, net.num_v_heads, net.head_k_dim, net.head_v_dim
+    return _choose(torch_delta_rule(net), device, dtype, sizes)
 
 
 @cache
-def _choose(
-    in_torch: Callable[..., Any], device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int]
-) -> Rule:
+def _choose(in_torch: Callable[..., Any], device: torch.device, dtype: torch.dtype, sizes: Sizes) -> Rule:
     slow = partial(padded_rule, in_torch)
     if device.type != "cuda":
         return slow
@@ -98,11 +110,9 @@ def _fla_kernel(*tensors: Tensor, **options: Any) -> Any:
     return chunk_gated_delta_rule(*tensors, **options)
 
 
-def rule_disagreement(
-    fast: Rule, slow: Rule, device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int]
-) -> str | None:
+def rule_disagreement(fast: Rule, slow: Rule, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> str | None:
     """Two prefixes, then completions that start from their states, so the gradient must pass through a state."""
-    (heads, key_size, value_size), prefixes, completions = sizes, (150, 2), (70, 1, 9)
+    (key_heads, heads, key_size, value_size), prefixes, completions = sizes, (150, 2), (70, 1, 9)
 
     def forked(rule: Rule, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> list[Tensor]:
         tensors = (query, key, value, logsigmoid(decay.float() + 4), beta.sigmoid())
@@ -110,6 +120,6 @@ def rule_disagreement(
         output, states = rule(*first, prefixes, None)
         return [output, rule(*second, completions, states[[0, 0, 1]])[0]]
 
-    row = (sum(prefixes + completions), heads)
-    shapes = [(*row, key_size), (*row, key_size), (*row, value_size), row, row]
+    tokens = sum(prefixes + completions)
+    shapes = [*[(tokens, key_heads, key_size)] * 2, (tokens, heads, value_size), *[(tokens, heads)] * 2]
     return difference(partial(forked, fast), partial(forked, slow), shapes, device, dtype, "PyTorch")
