@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -14,6 +14,19 @@ PACKABLE = {
     *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
 }
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+# What an RMS norm multiplies by: its weight, 1 + weight, a weight that it may lack, or its weight and silu(gate).
+NormForm = Literal["plain", "offset", "optional", "gated"]
+NORMS: dict[NormForm, set[str]] = {
+    "plain": {
+        *("LlamaRMSNorm", "MistralRMSNorm", "MixtralRMSNorm", "Glm4RMSNorm", "Glm4vRMSNorm", "Qwen2RMSNorm"),
+        *("Qwen2VLRMSNorm", "Qwen2_5_VLRMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm", "Qwen3VLTextRMSNorm"),
+        *("Qwen3VLMoeTextRMSNorm", "InternVLVisionRMSNorm"),
+    },
+    "offset": {"Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"},
+    "optional": {"Gemma4RMSNorm"},
+    "gated": {"Qwen3_5RMSNormGated", "Qwen3_5MoeRMSNormGated"},
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,12 @@ def layers_of(model: Any, whole_image_kinds: Collection[str] = ()) -> list[Layer
         else Layer(block, block.self_attn, window_of(config, number), kind in whole_image_kinds)
         for number, (block, kind) in enumerate(zip(decoder.layers, layer_kinds(config), strict=True))
     ]
+
+
+def norms_of(model: nn.Module) -> dict[NormForm, list[nn.Module]]:
+    """The vision encoder's too. A class of the same name from other code may compute something else."""
+    own = [module for module in model.modules() if type(module).__module__.startswith("transformers.models.")]
+    return {form: [module for module in own if type(module).__name__ in names] for form, names in NORMS.items()}
 
 
 def why_not_packable(text_config: Any) -> str | None:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.families.layers import Layer, layers_of, window_of
-from vlm_grpo.packing import mlp
+from vlm_grpo.families.layers import Layer, layers_of, norms_of, window_of
+from vlm_grpo.packing import mlp, norms
 from vlm_grpo.packing.attention import Kept, attend
 from vlm_grpo.packing.delta_net import own_recurrence, run_packed
 from vlm_grpo.packing.layout import PackedLayout
@@ -71,7 +71,7 @@ def swapped_attention(config: Any, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def swapped_forward(modules: Iterable[nn.Module], forward: Callable[[Any, Tensor], Tensor]) -> Iterator[int]:
+def swapped_forward(modules: Iterable[nn.Module], forward: Callable[..., Tensor]) -> Iterator[int]:
     """Yields how many were swapped. A module whose `forward` a user or a library has replaced is left alone."""
     plain = [module for module in modules if "forward" not in vars(module)]
     for module in plain:
@@ -135,6 +135,8 @@ def shared_prompt(
         _less_recomputation(layers) as kept,
         ExitStack() as hooks,
     ):
+        for form, modules in norms_of(model).items():
+            hooks.enter_context(swapped_forward(modules, norms.FORWARDS[form]))
         for module in [] if whole_last_layer else skipping:
             hooks.enter_context(module.register_forward_pre_hook(drop_unscored))
             hooks.enter_context(module.register_forward_hook(restore_unscored))
