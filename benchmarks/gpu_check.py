@@ -22,8 +22,9 @@ from benchmarks.memory import in_own_process, peak_megabytes, return_freed_memor
 from benchmarks.step import best_micro_batch, race
 from benchmarks.workloads import MODELS, TINY, TRANCE, ModelSize, Workload, shrunk
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
-from vlm_grpo.planning import Lengths
-from vlm_grpo.training.fitting import planned_memory
+from vlm_grpo.planning.lengths import Lengths
+from vlm_grpo.planning.memory import memory_of
+from vlm_grpo.training.fitting import planned_run
 
 NAMES = ("qwen2-vl-2b", "qwen2.5-vl-3b", "qwen3.5-2b")  # parity is checked on all, and the rest on the first
 STEPS, DECODED_TOKENS = 3, 32  # decoding is slow without vLLM, and is not what is measured
@@ -79,7 +80,7 @@ def compare_memory(model: str, work: Workload) -> None:
     ours.make_resident()
     measured = ours.resident_bytes() + 1e6 * peak_megabytes(ours.update)
     lengths = Lengths(prompt=work.prompt_tokens, images=sum(work.patches) // 4, completion=work.mean_length)
-    planned = planned_memory(ours.trainer.model, ours.trainer.args, lengths).training_peak
+    planned = memory_of(planned_run(ours.trainer.model, ours.trainer.args, lengths=lengths)).training_peak
     print(f"  peak memory: planned {planned / 2**30:.3g} GiB, measured {measured / 2**30:.3g} GiB", flush=True)
 
 

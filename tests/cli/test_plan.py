@@ -11,7 +11,7 @@ import yaml
 
 from tests import tiny
 from tests.launching import ROOT, Launch, flags, free_port, write_rows
-from tests.planning.published import CONFIGS, HYBRID_9B, PARAMETERS, SEVEN_B, THREE_B, config_folder
+from tests.planning.published import CONFIGS, HYBRID_9B, PARAMETERS, SEVEN_B, THIRTY_TWO_B, THREE_B, config_folder
 from vlm_grpo.cli import main
 from vlm_grpo.cli.flags import read_flags
 from vlm_grpo.data.video import write_video
@@ -22,6 +22,7 @@ H100 = 79.2  # GiB, as PyTorch sees it
 RECIPES = {"trance": (7, H100), "geoqa": (2, H100), "char_count": (1, H100), "math_curriculum": (4, H100)}
 RECIPES |= {"grounding": (2, H100), "chartqa": (1, 39.4), "video": (4, H100), "zoom": (7, H100)}
 ZERO3 = {"ranks": 8, "deepspeed": "zero3"}
+LORA = {"use_peft": True, "lora_r": 16, "lora_target_modules": "all-linear"}
 ALL_OF_IT = '{"gpu_memory_utilization": 0.95, "max_num_seqs": 64}'
 
 
@@ -64,7 +65,7 @@ def test_geoqa_does_not_fit_with_the_published_engine_share(plan):
         ({}, 16),
         ({"beta": 0.04}, 20),
         ({"ranks": 4}, 20),  # DDP holds the gradients twice
-        ({"dtype": "bfloat16", "optim": "sgd"}, 4),
+        ({"dtype": "bfloat16", "optim": "sgd", "beta": 0.04}, 4 + 4 + 2),  # float32 masters, and a 16-bit reference
         ({"ranks": 7, "deepspeed": "zero2", "beta": 0.04}, 4 + 14 / 7),
         ({"ranks": 7, "deepspeed": "zero3", "kl_reward_coef": 0.1}, 18 / 7),
         ({"ranks": 2, "deepspeed": "zero3", "bf16": False}, 20 / 2),
@@ -80,7 +81,7 @@ def test_what_is_resident_follows_the_precision_and_the_sharding(plan, settings,
     [
         ({"ranks": 8}, "--deepspeed"),
         ({"ranks": 8, "deepspeed": "zero3", "per_device_train_batch_size": 256}, "--max_tokens_per_micro_batch"),
-        ({"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "vllm_gpu_memory_utilization": 0.15}, "0.9"),
+        ({"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "vllm_gpu_memory_utilization": 0.15}, None),
         ({"gpu_memory_gb": 40, "use_vllm": True, "vllm_mode": "colocate"}, "--vllm_gpu_memory_utilization"),
         ({"gpu_memory_gb": 32, "max_completion_length": 4096}, "--deepspeed"),
         ({"gpu_memory_gb": 24, "ranks": 2, "gradient_checkpointing": False}, "--gradient_checkpointing"),
@@ -95,8 +96,9 @@ def test_the_flags_that_it_suggests_do_fit(plan, settings, wanted):
     result = plan(SEVEN_B, **settings)
     assert not result["fits"] and (wanted is None or wanted in result["suggested_flags"]), result
     assert plan(SEVEN_B, *result["suggested_flags"], **settings)["fits"]
-    words = shlex.split(result["suggested_commands"][-1])
-    read_flags("train", FLAG_GROUPS, words[words.index("train") + 1 :])  # it has no flag of `plan` alone
+    read_flags(
+        "train", FLAG_GROUPS, words_after(result["suggested_commands"][-1], "train")
+    )  # it has no flag of `plan` alone
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_the_flags_that_it_suggests_do_fit(plan, settings, wanted):
         ),
         (
             SEVEN_B,
-            {"ranks": 8, "machines": 2},
+            {"ranks": 8, "machines": 2, "top_p": 0.9},  # with which vLLM would be refused
             [],
             'torchrun --nnodes 2 --node_rank "$MACHINE_RANK" --master_addr "$MAIN_IP" --nproc_per_node 4 -m vlm_grpo',
         ),
@@ -132,7 +134,7 @@ def test_a_recipes_command_keeps_the_launch_of_its_script(plan):
 def test_the_suggested_command_trains(plan, tiny_model, tmp_path):
     """Planned for a GPU that is just too small, and run on the CPU."""
     settings = {"dataset_name": write_rows(tmp_path), "output_dir": tmp_path / "run", "max_steps": 1, "bf16": False}
-    settings |= {"max_completion_length": 4, "ranks": 1, "deepspeed": "none"}
+    settings |= {"max_completion_length": 4, "ranks": 1, "deepspeed": "none", "top_p": 0.9}  # so no vLLM is suggested
     needed = plan(tiny_model(), **settings)
     size = needed["peak_gib"] + needed["reserve_gib"] - needed["optimizer_gib"] / 4
     (command,) = plan(tiny_model(), gpu_memory_gb=size, **settings)["suggested_commands"]
@@ -181,11 +183,82 @@ def test_a_hybrid_model_does_not_fit_with_more_sequences_than_cache_blocks(plan)
     assert plan(HYBRID_9B, vllm_engine_kwargs='{"max_num_seqs": 512, "enforce_eager": true}', **settings)["fits"]
 
 
-def test_auto_takes_the_largest_budget_that_leaves_its_margin(plan):
-    settings = {"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "gradient_accumulation_steps": 64}
-    auto = plan(SEVEN_B, max_tokens_per_micro_batch="auto", **settings)
-    larger = plan(SEVEN_B, max_tokens_per_micro_batch=auto["max_tokens_per_micro_batch"] + 256, **settings)
-    assert larger["spare_share"] < 0.1 <= auto["spare_share"]
+def test_auto_spends_memory_on_a_large_enough_budget_then_on_sparing_layers_then_on_a_larger_budget(plan):
+    def auto(gib, **settings):
+        settings |= {"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "gradient_accumulation_steps": 64}
+        result = plan(SEVEN_B, max_tokens_per_micro_batch="auto", gpu_memory_gb=gib, **settings)
+        assert 0.1 <= result["spare_share"] < 0.15
+        return result["max_tokens_per_micro_batch"], result["layers_not_recomputed"], result["seconds_per_step"]
+
+    small, usual, huge = auto(40), auto(80), auto(400)
+    assert small[0] < 16384 <= usual[0] < 20000 < huge[0] and 0 == small[1] < usual[1] < huge[1] == 28
+    assert auto(80, gradient_checkpointing_kwargs='{"every_n_layers": 2}')[1] == 0  # the user's own choice stands
+
+
+def words_after(command, word):
+    words = shlex.split(command)
+    return words[words.index(word) + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        (THIRTY_TWO_B, {"gpus": 8}),
+        (HYBRID_9B, {"gpus": 8, "use_vllm": True, "max_staleness": 4}),
+        (SEVEN_B, {"gpus": 6, "machines": 2, "generation_batch_size": 64}),  # which 6 ranks cannot share
+        (THREE_B, {"gpus": 1, "use_vllm": True}),  # a dedicated engine, the default, would need a second
+        (SEVEN_B, {"gpus": 4, "use_vllm": False}),
+        (SEVEN_B, {"gpus": 8, "ranks": 6}),
+    ],
+)
+def test_with_gpus_it_chooses_a_layout_that_fits_them_and_its_command_is_that_layout(plan, model, settings):
+    chosen, machines = plan(model, **settings), settings.get("machines", 1)
+    assert chosen["fits"] and chosen["gpus"] <= settings["gpus"]
+    assert chosen["ranks"] == settings.get("ranks", chosen["ranks"])
+    command = chosen["suggested_commands"][-1]
+    ranks = int(words_after(command, "--nproc_per_node")[0]) * machines if "torchrun" in command else 1
+    again = plan(model, *words_after(command, "train"), ranks=ranks, machines=machines)
+    for key in ("ranks", "gpus", "peak_gib", "seconds_per_step", "engine_cache_tokens"):
+        assert again[key] == chosen[key], key
+    assert ("--use_vllm true" in command.lower()) == settings.get("use_vllm", True)
+
+
+@pytest.mark.slow
+def test_with_too_few_gpus_it_changes_what_is_learned_or_gives_up_but_asks_for_no_more(plan):
+    result = plan(SEVEN_B, gpus=1, gpu_memory_gb=16)
+    assert not result["fits"] and result["gpus"] == 1 and "--load_in_4bit" in result["suggested_flags"]
+    assert plan(THIRTY_TWO_B, gpus=2, gpu_memory_gb=16)["suggested_flags"] is None
+
+
+def test_a_remedy_is_the_fastest_layout_of_the_same_gpus_and_not_the_first_that_fits(plan):
+    settings = {"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "max_tokens_per_micro_batch": "auto"}
+    advised = plan(THIRTY_TWO_B, *plan(THIRTY_TWO_B, **settings)["suggested_flags"], **settings)
+    first = plan(THIRTY_TWO_B, **settings | {"deepspeed": "zero3_offload"})
+    assert first["fits"] and advised["fits"] and advised["gpus"] == 8
+    assert advised["seconds_per_step"] < first["seconds_per_step"] / 2
+    assert advised["engine_cache_tokens"] > 10 * first["engine_cache_tokens"]
+
+
+def test_a_4_bit_7b_model_on_one_24_gb_card_gets_vllm_in_fp8(plan):
+    settings = LORA | {"load_in_4bit": True, "gpus": 1, "gpu_memory_gb": 24}
+    chosen, without = plan(SEVEN_B, **settings), plan(SEVEN_B, use_vllm=False, **settings)
+    assert chosen["fits"] and chosen["suggested_flags"][-2:] == ["--vllm_quantization", "fp8"]
+    assert chosen["engine_cache_tokens"] > 16384 and chosen["seconds_per_step"] < without["seconds_per_step"] / 2
+
+
+def test_the_readmes_command_fits_eight_gpus(plan):
+    command = (ROOT / "README.md").read_text().replace("\\\n", "").partition("\nvlm-grpo plan ")[2].splitlines()[0]
+    result = plan(HYBRID_9B, *shlex.split(command.replace(f"--model_name_or_path {HYBRID_9B}", "")))
+    assert result["gpus"] == 8 and result["spare_share"] >= 0.1 and result["layers_not_recomputed"] > 0
+
+
+def test_the_json_keeps_every_field_of_version_1(plan):
+    """The file is what the first release with `plan` printed."""
+    stored = json.loads((ROOT / "tests/planning/version_1.json").read_text())
+    result = plan(SEVEN_B, ranks=7, use_vllm=True, max_steps=100)
+    assert {name: type(result[name]) for name in stored} == {name: type(value) for name, value in stored.items()}
+    for name in ("version", "fits", "resident_gib", "parameters", "ranks", "steps", "checkpoint_gib", "disk_gib"):
+        assert result[name] == stored[name], name
 
 
 @pytest.mark.slow
@@ -224,6 +297,12 @@ def test_the_text_has_every_part_and_nothing_is_left_behind(capsys, tmp_path, mo
     [
         ({"ranks": 0}, "1 or more"),
         ({"ranks": 6, "machines": 4}, "one of: 1, 2, 3, 6."),
+        ({"gpus": 0}, "1 or more"),
+        ({"gpus": 6, "machines": 4}, "Change --gpus"),
+        ({"gpus": 2, "use_cpu": True}, "Drop one"),
+        ({"gpus": 2, "ranks": 4}, "Lower --ranks"),
+        ({"gpus": 1, "use_vllm": True, "max_staleness": 4}, "a dedicated engine"),
+        ({"ranks": 3, "use_vllm": True, "vllm_mode": "colocate", "vllm_tensor_parallel_size": 2}, "does not divide"),
         ({"machines": 0}, "one of: 1."),
         ({"use_vllm": True, "vllm_tensor_parallel_size": 3}, "Use one of: 1, 2"),
         ({"config": ROOT / "launch/trance_sft.yaml"}, "covers only `train`"),
@@ -234,6 +313,7 @@ def test_the_text_has_every_part_and_nothing_is_left_behind(capsys, tmp_path, mo
         ({"use_vllm": True, "vllm_enable_sleep_mode": True}, "--vllm_mode colocate"),
         ({"model_name_or_path": ROOT / "tests"}, "config.json"),
         ({"use_peft": True, "lora_target_modules": "nothing"}, "--lora_target_modules"),
+        ({"use_vllm": True, "load_in_4bit": True}, "there is no adapter"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(settings, message, tiny_model, capsys):

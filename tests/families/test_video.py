@@ -12,7 +12,7 @@ from tests import tiny
 from vlm_grpo.data.video import Video, VideoSampling, open_video, write_video
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import check_takes_video, family_from_pretrained, load_family
-from vlm_grpo.planning import longest_prompts
+from vlm_grpo.planning.lengths import longest_prompts
 from vlm_grpo.records import Example
 
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]

@@ -5,8 +5,9 @@ from transformers import AutoConfig
 
 from tests.planning.published import HYBRID_9B, HYBRID_27B, SEVEN_B, config_folder
 from vlm_grpo.engines.vllm.settings import VLLMSettings
-from vlm_grpo.planning import GIB, empty_model, size_of
 from vlm_grpo.planning.engine import VLLMGpu, max_num_seqs
+from vlm_grpo.planning.model import empty_model, size_of
+from vlm_grpo.planning.run import GIB
 
 H100 = 79.2 * GIB
 

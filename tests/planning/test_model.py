@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from peft import LoraConfig
@@ -8,8 +9,9 @@ from tests import tiny
 from tests.launching import ROOT
 from tests.planning.published import PARAMETERS, config_folder
 from vlm_grpo.families import load_family
-from vlm_grpo.planning import Zero, empty_model, size_of
-from vlm_grpo.planning.remedies import OFFLOAD
+from vlm_grpo.planning.layouts import DEEPSPEED
+from vlm_grpo.planning.model import empty_model, size_of
+from vlm_grpo.planning.run import Zero
 
 
 @pytest.mark.parametrize(("name", "parameters"), PARAMETERS.items())
@@ -29,13 +31,13 @@ def test_an_empty_model_has_the_sizes_of_the_loaded_one(kind, tiny_model):
     for module in load_family(model.config, processor).tower(model):
         module.requires_grad_(False)
     assert size.with_frozen_tower() == size_of(model)
+    assert 0 < size.with_lora.adapter == size.with_lora.trainable < size.parameters == size.with_lora.parameters
 
 
 def test_the_deepspeed_configs_that_are_suggested_are_the_shipped_ones():
-    shipped = [
-        Zero.of(json.loads((ROOT / f"ds_configs/{name}.json").read_text())) for name in ("zero3", "zero3_offload")
-    ]
-    assert shipped == [Zero(3), OFFLOAD]
+    for name, zero in DEEPSPEED.items():
+        shipped = Zero.of(json.loads((ROOT / f"ds_configs/{name}.json").read_text()))
+        assert zero == (shipped if zero.stage == 3 else replace(shipped, prefetch=zero.prefetch))  # only 3 prefetches
 
 
 def test_an_empty_model_stays_empty_in_a_zero3_run(tiny_model, request):
@@ -45,9 +47,7 @@ def test_an_empty_model_stays_empty_in_a_zero3_run(tiny_model, request):
     assert config.is_zero3() and all(weight.is_meta for weight in empty_model(folder).parameters())
 
 
-@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_5_moe"])
-def test_the_lora_that_is_suggested_is_counted_as_peft_builds_it(kind, tiny_model):
-    built = size_of(empty_model(tiny_model(kind), LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")))
-    counted = size_of(empty_model(tiny_model(kind))).with_lora(4)
-    for name in ("parameters", "adapter", "trainable", "trainable_tower", "trains_head"):
-        assert getattr(counted, name) == getattr(built, name), name
+def test_the_lora_that_is_suggested_leaves_a_frozen_vision_encoder_frozen(tiny_model):
+    built = size_of(empty_model(tiny_model(), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")))
+    whole = size_of(empty_model(tiny_model()))
+    assert whole.with_lora == built != built.with_frozen_tower() == whole.with_frozen_tower().with_lora

@@ -2,6 +2,8 @@
 
 import shutil
 import sys
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +15,10 @@ from tests.planning.published import SEVEN_B, THREE_B, config_folder
 from tests.training.fixtures import GROUP, assert_close, gradients, make_trainer, stock_rows
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.errors import ConfigError, TrainingError
-from vlm_grpo.planning import GIB, Zero, empty_model
-from vlm_grpo.planning.schedule import checkpoint_bytes
+from vlm_grpo.planning.disk import checkpoint_bytes
+from vlm_grpo.planning.memory import pass_bytes
+from vlm_grpo.planning.model import empty_model
+from vlm_grpo.planning.run import GIB, Zero
 from vlm_grpo.training import fitting
 
 
@@ -91,13 +95,33 @@ def test_auto_shrinks_with_the_memory_and_keeps_the_gradient(tiny_model, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_checkpoint_has_the_planned_size_and_a_full_disk_gets_a_warning(tiny_model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e6))
-    trainer = make_trainer(tiny_model(), tmp_path, save_strategy="steps", optim="adamw_torch")
+def test_checkpoints_that_cannot_fit_the_disk_are_refused_and_the_remedy_fits(tiny_model, tmp_path, monkeypatch):
+    def used():
+        return sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+
+    def build(**settings):
+        settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 6, "optim": "adamw_torch"} | settings
+        return make_trainer(tiny_model(), tmp_path, **settings)
+
+    first = build(max_steps=1)
+    first.train()
+    each, peaks = used(), []
+    assert checkpoint_bytes(first.fitting.run, first.args) == pytest.approx(each, rel=0.05)
+    size = 3.8 * each
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=size, free=size - used()))
+    for how in ({"overwrite_output_dir": True}, {"resume_from_checkpoint": "auto"}):
+        with pytest.raises(ConfigError, match="Pass --save_total_limit 2,"):
+            build(**how)
+    assert used() == each  # the earlier run is still there
+
+    trainer, remove = build(overwrite_output_dir=True, save_total_limit=2), shutil.rmtree
+    monkeypatch.setattr(shutil, "rmtree", lambda *words, **options: peaks.append(used()) or remove(*words, **options))
     trainer.train()
-    written = sum(file.stat().st_size for file in (tmp_path / "checkpoint-1").rglob("*"))
-    assert checkpoint_bytes(trainer.fitting.run, trainer.args) == pytest.approx(written, rel=0.05)
-    assert "--save_total_limit" in caplog.text
+    assert 2.9 * each < max(peaks) < size
+    build(resume_from_checkpoint="auto", max_steps=7)  # with no limit, but only one more save to make
+    size = each
+    with pytest.raises(ConfigError, match=r"GB\. Make room on that disk"):
+        build(overwrite_output_dir=True)
 
 
 @pytest.mark.slow
@@ -131,13 +155,48 @@ def test_the_rehearsal_is_the_largest_micro_batch_and_changes_no_result(settings
     assert all(map(torch.equal, found, wanted))
 
 
-def test_a_rehearsal_that_takes_more_than_planned_lowers_auto(tiny_model, tmp_path, rehearsing, memory):
-    memory(GIB)
-    rehearsing(lambda work: GIB)
-    trainer = make_trainer(tiny_model(), tmp_path, max_tokens_per_micro_batch="auto")
-    planned = trainer.passes.token_budget
-    trainer.fitting.on_train_begin(trainer.args, trainer.state, trainer.control)
-    assert trainer.passes.token_budget < planned
+@pytest.fixture
+def begin_on_a_gpu(tiny_model, tmp_path, rehearsing, memory, monkeypatch):
+    """Starts a run whose micro-batches take `times` the estimate, on a GPU with `room` times as much for them."""
+    monkeypatch.setattr(fitting, "planned_run", partial(fitting.planned_run, on_gpu=True))
+    monkeypatch.setattr("vlm_grpo.planning.memory.CUDA_RESERVE", 0)
+    monkeypatch.setattr(fitting, "LEAST_RESERVE", 0)
+
+    def begin(times, room, **settings):
+        def measure(work):
+            work()
+            spared.append(sum(not layer.gradient_checkpointing for layer in trainer.model.get_decoder().layers))
+            run = replace(planned.run, spared_layers=spared[-1], activation_scale=1)
+            return planned.memory.gradients + times * pass_bytes(run, planned.memory.batch)
+
+        rehearsing(measure)
+        memory(GIB)
+        roomy = make_trainer(tiny_model(), tmp_path, **settings).fitting.memory
+        memory((roomy.resident + 1.15 * room * roomy.activations) / 0.9)
+        trainer, spared = make_trainer(tiny_model(), tmp_path, **settings), []
+        planned, before = trainer.fitting, trainer.fitting.memory
+        trainer.model.gradient_checkpointing_enable()
+        planned.on_train_begin(trainer.args, trainer.state, trainer.control)
+        kept = sum(not layer.gradient_checkpointing for layer in trainer.model.get_decoder().layers)
+        return before, spared, kept, trainer.passes.token_budget
+
+    return begin
+
+
+def test_auto_spares_layers_after_rehearsing_with_half_of_them_and_then_with_all(begin_on_a_gpu):
+    planned, rehearsed, kept, budget = begin_on_a_gpu(1, 1.01, max_tokens_per_micro_batch="auto")
+    assert planned.spared_layers == kept == 2 and rehearsed == [1, 2] and budget == planned.budget
+
+
+def test_a_rehearsal_that_takes_more_than_planned_recomputes_layers_and_lowers_auto(begin_on_a_gpu):
+    planned, rehearsed, kept, budget = begin_on_a_gpu(2, 1.01, max_tokens_per_micro_batch="auto")
+    assert planned.spared_layers == 2 and rehearsed == [1, 0] and kept == 0 and budget < planned.budget
+
+
+def test_a_measured_pass_that_leaves_no_room_for_the_optimiser_is_refused(begin_on_a_gpu):
+    begin_on_a_gpu(1, 1.01)
+    with pytest.raises(ConfigError, match="as measured.*It fits with: --max_tokens_per_micro_batch auto"):
+        begin_on_a_gpu(2, 1.01)
 
 
 def test_a_rehearsal_that_runs_out_of_memory_stops_the_run_with_a_remedy(tiny_model, tmp_path, rehearsing):
@@ -157,4 +216,4 @@ def test_the_rehearsal_changes_no_result_on_two_ranks(tiny_model, tmp_path):
     launcher += flags(nproc_per_node=2, master_addr="127.0.0.1", master_port=free_port())
     with Launch([*launcher, "-m", "tests.training.rehearsed", tiny_model(), tmp_path], tmp_path / "log") as job:
         job.succeed()
-    assert job.output.count("the same weights") == 2 * 3
+    assert job.output.count("the same weights") == 2 * 4

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,26 +14,31 @@ from vlm_grpo.cli.help import answer_help
 from vlm_grpo.cli.output import show
 from vlm_grpo.config.train import TrainFlags
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import flag
+from vlm_grpo.flags import Check, at_least, flag, flags_of
 
 if TYPE_CHECKING:
     from vlm_grpo.planning.plan import Plan
-    from vlm_grpo.training.dry_run import DryConfig
+    from vlm_grpo.planning.run import Run
 
 MAIN_FLAGS = """
-    ranks machines gpu_memory_gb json
+    gpus ranks machines gpu_memory_gb json
     model_name_or_path dataset_name deepspeed use_vllm vllm_mode num_generations per_device_train_batch_size
     gradient_accumulation_steps max_tokens_per_micro_batch max_prompt_length max_completion_length max_pixels beta
     freeze_vision_tower use_peft
 """
-USUAL_GPUS = 8  # of one machine
+ONE_GPU = Check(lambda size: 0 < size < float("inf"), "one GPU's memory, such as 80")
 
 
 @dataclass
 class PlanArguments:
-    ranks: int | None = flag(None, "GPUs that train, not counting vLLM's own. Default: as in a recipe's script, or 1.")
+    gpus: int | None = flag(None, "All your GPUs. The plan chooses the ranks, ZeRO and the engine.", at_least(1))
+    ranks: int | None = flag(
+        None, "GPUs that train, not counting vLLM's own. Default: as in a recipe's script, or 1.", at_least(1)
+    )
     machines: int = flag(1, "The machines that share those ranks. Each has its own dedicated vLLM.")
-    gpu_memory_gb: float | None = flag(None, "The memory of one GPU, such as 24 or 80. Default: this machine's, or 80.")
+    gpu_memory_gb: float | None = flag(
+        None, "The memory of one GPU, such as 24 or 80. Default: this machine's, or 80.", ONE_GPU
+    )
     json: bool = flag(False, "Print the plan as JSON.")
 
 
@@ -49,48 +54,25 @@ def main(argv: list[str]) -> int:
 def _plan(argv: list[str]) -> tuple["Plan", bool]:
     from vlm_grpo.cli.flags import fill, read_flags
     from vlm_grpo.data import DataArguments
-    from vlm_grpo.planning.remedies import installs
     from vlm_grpo.training.build import FLAG_GROUPS, ModelArguments
-    from vlm_grpo.training.dry_run import dry_config, dry_run
+    from vlm_grpo.training.dry_run import dry_run
     from vlm_grpo.training.inputs import completed
 
-    def read(more: str = "") -> dict[str, Any]:
-        words = [*argv, *shlex.split(more)]
-        given = read_flags("vlm-grpo plan", (PlanArguments, *FLAG_GROUPS), words, MAIN_FLAGS.split())
-        return {"machines": 1} | _as_its_script_launches(argv) | completed(given)
-
-    def config(values: dict[str, Any]) -> "DryConfig":
-        _check_machines(args := dry_config(values), values["machines"])
-        return args
-
-    values = read()
-    data = fill(DataArguments, values)
-    plan = dry_run(fill(ModelArguments, values), data, config(values), lambda more: config(read(more)))
-    plan.supply = replace(plan.supply, machines=values["machines"])
-    if plan.flags:
-        ranks = read(plan.flags).get("ranks", 1)
-        if ranks > max(plan.run.ranks, USUAL_GPUS * values["machines"]):
-            plan.flags += f" --machines {ranks // USUAL_GPUS}"
-        plan.commands = [*installs(plan.flags), _train_command([*argv, *shlex.split(plan.flags)], read(plan.flags))]
-    return plan, bool(values.get("json"))
+    given = completed(read_flags("vlm-grpo plan", (PlanArguments, *FLAG_GROUPS), argv, MAIN_FLAGS.split()))
+    own, launch = flags_of(PlanArguments, argparse.Namespace(**given)), _as_its_script_launches(argv)
+    values = given if own.gpus else launch | given
+    plan = dry_run(fill(ModelArguments, values), fill(DataArguments, values), values)
+    if advice := plan.advice:
+        plan.commands = [*advice.installs, _train_command([*argv, *advice.words], values | advice.flags, advice.run)]
+    return plan, own.json
 
 
-def _check_machines(args: "DryConfig", machines: int) -> None:
-    span = args.vllm_tensor_parallel_size if args.use_vllm and args.vllm_mode == "colocate" else 1
-    if machines < 1 or args.ranks % (machines * span):
-        counts = ", ".join(str(count) for count in range(1, args.ranks + 1) if args.ranks % (count * span) == 0)
-        raise ConfigError(
-            f"machines={machines} cannot work: ranks={args.ranks} counts all machines, which each run as many ranks"
-            f"{' and whole colocated engines' if span > 1 else ''}. Change --ranks, or use one of: {counts}."
-        )
-
-
-def _train_command(argv: list[str], values: dict[str, Any]) -> str:
+def _train_command(argv: list[str], values: dict[str, Any], run: "Run") -> str:
     """The planned run as `train` takes it: the launcher, and not a flag, says how many ranks there are."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ["deepspeed", *(field.name for field in fields(PlanArguments))]:
         parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, nargs="?")
-    words, ranks, machines = parser.parse_known_args(argv)[1], values.get("ranks", 1), values["machines"]
+    words, ranks, machines = parser.parse_known_args(argv)[1], run.ranks, run.machines
     if deepspeed := values.get("deepspeed"):  # it may come from the recipe's script
         words += ["--deepspeed", deepspeed if isinstance(deepspeed, str) else json.dumps(deepspeed)]
     place = f'--nnodes {machines} --node_rank "$MACHINE_RANK" --master_addr "$MAIN_IP" ' if machines > 1 else ""

@@ -88,7 +88,8 @@ def _patches(run: Run, prompts: int, completion_tokens: int) -> int:
 
 def _kept_per_token(run: Run, stack: Stack) -> float:
     """What the layers hold from the forward pass for the backward pass."""
-    recomputed, nets = ceil(stack.depth * run.checkpointed_share), _delta_nets(run, stack)
+    spared, nets = run.spared_layers if stack is run.model.text else 0, _delta_nets(run, stack)
+    recomputed = ceil(stack.depth * run.checkpointed_share) - spared
     attending = 1 - (nets.layers / stack.depth if nets else 0)
     # packing/hooks.py keeps attention outputs for as many layers as its leaner MLP pays for.
     attended = min(recomputed * attending, 2 * stack.inner // stack.queries) if _is_lean(run, stack) else 0
@@ -121,10 +122,8 @@ def _delta_nets(run: Run, stack: Stack) -> DeltaNets | None:
 def _norms_and_mlp(run: Run, stack: Stack) -> float:
     """Experts also hold a copy of the token on its way into each of them, and two on its way out."""
     inner = (4 if stack.gated and not _is_lean(run, stack) else 3) * stack.inner
-    return (
-        stack.norms * stack.width * (4 + 2 * run.weight_bytes)
-        + (inner + 3 * stack.routed * stack.width) * run.compute_bytes
-    )
+    norm = 4 + (1 if run.on_gpu and run.packed and stack is run.model.text else 2) * run.weight_bytes  # fused, or not
+    return stack.norms * stack.width * norm + (inner + 3 * stack.routed * stack.width) * run.compute_bytes
 
 
 def _attention(run: Run, stack: Stack) -> float:

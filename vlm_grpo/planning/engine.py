@@ -38,14 +38,17 @@ class VLLMGpu:
     share: float
     devices: int  # of the engine
     value_bytes: int
+    fp8: bool = False  # its linear layers have a byte for each weight
 
     @classmethod
     def of(cls, run: Run) -> "VLLMGpu":
-        return cls(run.model, run.device_memory, memory_share(run), run.vllm_tensor_parallel_size, run.compute_bytes)
+        layout = run.device_memory, memory_share(run), run.vllm_tensor_parallel_size
+        return cls(run.model, *layout, run.compute_bytes, fp8=bool(run.vllm_quantization))
 
     @property
     def weights(self) -> float:
-        return self.model.parameters * self.value_bytes / self.devices
+        narrow = self.model.linear if self.fp8 else 0
+        return (narrow + (self.model.parameters + self.model.adapter - narrow) * self.value_bytes) / self.devices
 
     @property
     def per_token(self) -> float:
@@ -117,10 +120,10 @@ def memory_share(run: Run) -> float:
     return VLLMSettings(mode=run.vllm_mode, gpu_memory_utilization=share).memory_share
 
 
-def longest_sequence(run: Run) -> int:
+def longest_sequence(run: Run, as_flagged: bool = True) -> int:
     """vLLM starts only if its cache holds one sequence at the length limit, however short the data is."""
     by_limits = run.max_prompt_length + run.lengths.completion if run.max_prompt_length else run.model.context
-    return run.vllm_max_model_length or by_limits
+    return (as_flagged and run.vllm_max_model_length) or by_limits
 
 
 def _vllm(run: Run) -> EngineMemory:
@@ -163,7 +166,6 @@ def _transformers(run: Run) -> EngineMemory:
         prefilled * (3 * text.inner + 6 * text.width) * run.compute_bytes,
         groups * group * model.vocabulary * 4 * LOGIT_COPIES,
     )
-    spread = run.shards(3) > 1 or bool(run.deepspeed and run.deepspeed.offloads_weights)
-    gathered = (model.parameters + model.adapter) * run.weight_bytes if spread else 0
+    gathered = (model.parameters + model.adapter) * run.weight_bytes if run.gathers_weights else 0
     casts = model.trainable * run.compute_bytes if run.trainable_bytes > run.compute_bytes else 0
     return EngineMemory(cache + work + gathered + casts, cache_tokens)

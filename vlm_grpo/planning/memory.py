@@ -1,10 +1,10 @@
-"""The memory of one rank's device, by part, and the token budget that fills it."""
+"""The memory of one rank's device, by part, and how `auto` fills it."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlm_grpo.planning.activations import BatchSize, activation_bytes, largest_batch, update_tokens
-from vlm_grpo.planning.engine import EngineMemory, engine_memory
+from vlm_grpo.planning.engine import EngineMemory, VLLMGpu, engine_memory
 from vlm_grpo.planning.run import GIB, Run
 
 CUDA_RESERVE = 2.0 * GIB  # what the driver holds back, the CUDA context and NCCL's buffers
@@ -12,6 +12,7 @@ FRAGMENTATION = 0.15  # of the tensors that come and go, lost in the allocator's
 MARGIN = 0.05  # of the device; with less to spare, a run is tight
 AUTO_MARGIN = 0.10  # what `auto` leaves to spare
 BUDGET_STEP = 256
+GPU_BUDGET = 16384  # a layer's operators then take 20 times as long as their launches, so more tokens gain little
 CPU_BUDGET = 8192  # larger micro-batches are no faster on a CPU, whose memory other programs share
 
 
@@ -30,6 +31,7 @@ class Memory:
     reserve: float
     device: float
     budget: int | None  # with `auto` made a number
+    spared_layers: int  # from recomputation, by `auto`
     batch: BatchSize
 
     @property
@@ -58,31 +60,46 @@ class Memory:
     def fits_well(self) -> bool:
         return self.fits and self.spare >= MARGIN
 
+    @property
+    def verdict(self) -> str:
+        need = f"{(self.peak + self.reserve) / GIB:.1f} of {self.device / GIB:.1f} GiB"
+        if self.fits:
+            return f"The run fits{'' if self.fits_well else ', but only just'}: it needs {need}."
+        reasons = [f"It needs {need}." if self.spare < 0 else None, self.engine.shortfall]
+        return " ".join(["The run does not fit.", *filter(None, reasons)])
 
-def memory_of(run: Run, activation_scale: float = 1.0) -> Memory:
-    """`activation_scale` corrects the estimate of a pass by what a rehearsal has measured."""
-    budget = run.max_tokens_per_micro_batch
+
+def memory_of(run: Run) -> Memory:
+    budget, engine = run.max_tokens_per_micro_batch, engine_memory(run)
     if not isinstance(budget, str):
-        return _memory_with(run, budget, activation_scale)
-    least, most = run.lengths.prompt + run.lengths.completion, update_tokens(run)  # a completion is never split
-    most = most if run.on_gpu else max(least, min(most, CPU_BUDGET))
-    budgets = [least, *range((least // BUDGET_STEP + 1) * BUDGET_STEP, most, BUDGET_STEP), most]
+        return _memory_with(run, engine, budget)
 
-    def update_need(budget: int) -> float:
-        memory = _memory_with(run, budget, activation_scale)
+    def memory(budget: int, spared: int) -> Memory:
+        return _memory_with(replace(run, spared_layers=spared), engine, budget)
+
+    def need(memory: Memory) -> float:
         reserve = CUDA_RESERVE + FRAGMENTATION * memory.activations if run.on_gpu else 0
-        return memory.training_peak + memory.engine.asleep + reserve
+        return memory.training_peak + engine.asleep + reserve
 
+    least, most = run.lengths.prompt + run.lengths.completion, update_tokens(run)  # a completion is never split
+    if not (smallest := memory(least, 0)).fits:
+        return smallest
     # If even the least leaves no margin, a budget that takes no more memory than the least is still free.
-    room = max((1 - AUTO_MARGIN) * run.device_memory, update_need(least))
-    too_large = bisect_left(budgets, True, key=lambda budget: update_need(budget) > room)
-    return _memory_with(run, budgets[too_large - 1], activation_scale)
+    room = max((1 - AUTO_MARGIN) * run.device_memory, need(smallest))
+    # Memory goes first to micro-batches that are large enough, then to sparing layers, then to larger micro-batches.
+    most = most if run.on_gpu else max(least, min(most, CPU_BUDGET))
+    enough = most if run.offloads_weights else min(most, max(GPU_BUDGET, most // run.groups_per_update))
+    layers = range(1, run.model.text.depth + 1) if run.on_gpu and run.checkpointed_share == 1 else ()
+    spared = bisect_left(layers, True, key=lambda count: need(memory(enough, count)) > room)
+    budgets = sorted({least, enough, most, *range((least // BUDGET_STEP + 1) * BUDGET_STEP, most, BUDGET_STEP)})
+    too_large = bisect_left(budgets, True, key=lambda budget: need(memory(budget, spared)) > room)
+    return memory(budgets[too_large - 1], spared)
 
 
-def _memory_with(run: Run, budget: int | None, activation_scale: float) -> Memory:
+def _memory_with(run: Run, engine: EngineMemory, budget: int | None) -> Memory:
     weights, gradients, optimizer, reference = _weights(run), _gradients(run), _optimizer(run), _reference(run)
-    batch, engine = largest_batch(run, budget), engine_memory(run)
-    activations = max(pass_bytes(run, batch) * activation_scale, _step(run))
+    batch = largest_batch(run, budget)
+    activations = max(pass_bytes(run, batch) * run.activation_scale, _step(run))
     held = weights + optimizer + reference + (gradients if run.stage == 3 else 0)  # the others free their gradients
     sent = 2 * max(run.vllm_bucket_mb * 1e6, run.model.head * run.weight_bytes) if run.use_vllm else 0
     generating = held + sent + (engine.total if run.colocated or not run.use_vllm else 0)
@@ -91,13 +108,13 @@ def _memory_with(run: Run, budget: int | None, activation_scale: float) -> Memor
     lost = FRAGMENTATION * activations, 0 if run.use_vllm else FRAGMENTATION * engine.total
     fragmentation = max(updating + lost[0], generating + lost[1]) - max(updating, generating)
     reserve = CUDA_RESERVE + fragmentation if run.on_gpu else 0
-    return Memory(*parts, engine, held, generating, reserve, run.device_memory, budget, batch)
+    return Memory(*parts, engine, held, generating, reserve, run.device_memory, budget, run.spared_layers, batch)
 
 
 def pass_bytes(run: Run, batch: BatchSize) -> float:
     """A micro-batch's activations, with the weights that ZeRO-3 has gathered meanwhile."""
     model, zero = run.model, run.deepspeed
-    if zero is None or zero.stage < 3 or (run.ranks == 1 and not zero.offloads_weights):
+    if zero is None or not run.gathers_weights:
         return activation_bytes(run, batch)
     # The output layer and the last layers are kept for the backward pass, more are fetched ahead, and one is copied.
     kept = min(zero.reuse_distance + zero.prefetch, zero.most_live) + model.head + 2 * model.text.parameters
@@ -106,30 +123,29 @@ def pass_bytes(run: Run, batch: BatchSize) -> float:
 
 def _weights(run: Run) -> float:
     model = run.model
-    if run.deepspeed and run.deepspeed.offloads_weights:
+    if run.offloads_weights:
         return 0
-    frozen: float = model.frozen * run.weight_bytes
-    if run.quantized_bits:  # all but the embedding and the output layer, with a scale for every 64 weights
-        whole = min(model.frozen, model.head * (1 if model.tied else 2))
-        frozen = whole * run.weight_bytes + (model.frozen - whole) * (run.quantized_bits / 8 + 4 / 64)
+    frozen: float = model.frozen * run.frozen_bytes
+    if run.quantized_bits:  # with a scale for every 64 weights
+        frozen -= min(model.frozen, model.linear) * (run.frozen_bytes - run.quantized_bits / 8 - 4 / 64)
     return (frozen + model.trainable * run.trainable_bytes) / run.shards(3)
 
 
 def _gradients(run: Run) -> float:
-    if run.deepspeed and run.deepspeed.offloads_optimizer:
+    if run.offloads_optimizer:
         return 0
     copies = 2 if run.deepspeed is None and run.ranks > 1 else 1  # DDP reduces a copy
     return copies * run.model.trainable * run.trainable_bytes / run.shards(2)
 
 
 def _optimizer(run: Run) -> float:
-    return 0 if run.deepspeed and run.deepspeed.offloads_optimizer else optimizer_state(run) / run.shards(1)
+    return 0 if run.offloads_optimizer else optimizer_state(run) / run.shards(1)
 
 
 def optimizer_state(run: Run) -> float:
-    """Over all ranks. DeepSpeed adds a float32 master copy of the weights, and keeps the moments in float32."""
-    name, moment = run.optim, 4 if run.deepspeed else run.trainable_bytes
-    moment_bytes = 1 if "8bit" in name else 0.5 if "4bit" in name else moment
+    """Over all ranks. DeepSpeed adds a float32 master copy of the weights."""
+    name = run.optim
+    moment_bytes = 1 if "8bit" in name else 0.5 if "4bit" in name else 4
     counts = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
     moments = next((count for kind, count in counts.items() if kind in name), 2)
     return run.model.trainable * (moments * moment_bytes + (4 if run.deepspeed else 0))
@@ -137,9 +153,9 @@ def optimizer_state(run: Run) -> float:
 
 def _reference(run: Run) -> float:
     """With LoRA, the reference is the policy without its adapter."""
-    if not run.has_reference or run.model.adapter or (run.deepspeed and run.deepspeed.offloads_weights):
+    if not run.has_reference or run.model.adapter or run.offloads_weights:
         return 0
-    return run.model.parameters * run.weight_bytes / run.shards(3)
+    return run.model.parameters * run.frozen_bytes / run.shards(3)
 
 
 def _step(run: Run) -> float:
@@ -158,11 +174,11 @@ def _step(run: Run) -> float:
 
 def host_bytes(run: Run) -> float:
     """What all ranks together move off their GPUs: offloaded state, and the frozen base of a sleeping engine."""
-    model, zero, total = run.model, run.deepspeed, 0.0
-    if zero and zero.offloads_optimizer:
+    model, total = run.model, 0.0
+    if run.offloads_optimizer:
         total += optimizer_state(run) + model.trainable * (4 + run.weight_bytes)
-    if zero and zero.offloads_weights:
+    if run.offloads_weights:
         total += model.parameters * run.weight_bytes * (2 if run.has_reference and not model.adapter else 1)
     if run.colocated and run.vllm_enable_sleep_mode and model.frozen:
-        total += model.parameters * run.compute_bytes * run.ranks / run.vllm_tensor_parallel_size
+        total += VLLMGpu.of(run).weights * run.ranks
     return total

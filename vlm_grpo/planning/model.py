@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
@@ -15,6 +16,8 @@ from transformers.modeling_utils import set_zero3_state
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.pretrained import load_config
 from vlm_grpo.packing.mlp import is_swiglu
+
+LORA_RANK = 16  # of the adapter that a plan suggests
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ class ModelSize:
     head: int  # the output layer, which is as large as the embedding
     trains_head: bool
     tied: bool  # the output layer is the embedding
-    linear_edges: tuple[int, int]  # inputs + outputs of the linear layers, in the language model and in the tower
     text: Stack
     vision: Stack | None
     patches_per_token: int  # the vision encoder's tokens for each image token of the prompt
     pixels_per_patch: int  # the values of a patch, over colours and frames
     delta_nets: DeltaNets | None
     context: int  # the most positions
+    why_merged: str | None  # why vLLM cannot take an adapter as it is
+    config: PreTrainedConfig = field(compare=False, repr=False)
 
     @property
     def vocabulary(self) -> int:
@@ -88,6 +92,11 @@ class ModelSize:
     def frozen(self) -> int:
         return self.parameters + self.adapter - self.trainable
 
+    @property
+    def linear(self) -> int:
+        """What quantisation applies to: all but the embedding and the output layer."""
+        return self.parameters - self.head * (1 if self.tied else 2)
+
     def cache_per_token(self, value_bytes: int) -> int:
         return 2 * self.attention_layers * self.text.keys * value_bytes
 
@@ -99,10 +108,13 @@ class ModelSize:
     def with_frozen_tower(self) -> "ModelSize":
         return replace(self, trainable=self.trainable - self.trainable_tower, trainable_tower=0)
 
-    def with_lora(self, rank: int) -> "ModelSize":
+    @cached_property
+    def with_lora(self) -> "ModelSize":
         """With an adapter on every linear layer but the output layer."""
-        text, tower = (rank * edges for edges in self.linear_edges)
-        return replace(self, adapter=text + tower, trainable=text + tower, trainable_tower=tower, trains_head=False)
+        lora = LoraConfig(r=LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        is_remote = not type(self.config).__module__.startswith("transformers.")  # and so it is trusted already
+        adapted = size_of(model_from_config(self.config, is_remote, lora))
+        return adapted if self.trainable_tower else adapted.with_frozen_tower()
 
 
 def empty_model(
@@ -123,6 +135,7 @@ def model_from_config(config: PreTrainedConfig, trust_remote_code: bool, peft_co
     architecture = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would allocate and shard real parameters
         model = architecture(config) if architecture else auto.from_config(config, trust_remote_code=trust_remote_code)
+        model.float()  # however it will be loaded
         return get_peft_model(model, copy.deepcopy(peft_config)) if peft_config else model
 
 
@@ -136,8 +149,6 @@ def size_of(model: Any) -> ModelSize:
     tower = everything - set(decoder.parameters()) - head if vision else set()
     trainable = {weight for weight in everything if weight.requires_grad}
     adapter = _count(trainable) if has_adapter else 0
-    linears = [module for module in policy.modules() if isinstance(module, nn.Linear) and module.weight not in head]
-    edges = [sum(m.in_features + m.out_features for m in linears if (m.weight in tower) == side) for side in (0, 1)]
     text = config.get_text_config()
     return ModelSize(
         parameters=_count(everything) - adapter,
@@ -148,13 +159,14 @@ def size_of(model: Any) -> ModelSize:
         head=_count([output.weight]),
         trains_head=output.weight.requires_grad,
         tied=output.weight is policy.get_input_embeddings().weight,
-        linear_edges=(edges[0], edges[1]),
         text=_stack(text, decoder.modules()),
         vision=_stack(vision, policy.get_encoder("image").modules()) if vision else None,
         patches_per_token=_patches_per_token(config, vision),
         pixels_per_patch=3 * (_first(vision, "temporal_patch_size") or 1) * (_first(vision, "patch_size") or 0) ** 2,
         delta_nets=_delta_nets(text),
         context=_first(text, "max_position_embeddings") or 4096,
+        why_merged=None if has_adapter else "there is no adapter",
+        config=config,
     )
 
 

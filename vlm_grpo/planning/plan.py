@@ -1,17 +1,19 @@
 """A whole plan, as `vlm-grpo plan` prints it."""
 
-import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from vlm_grpo.planning import schedule
+from vlm_grpo.planning.disk import checkpoint_bytes, disk_bytes
 from vlm_grpo.planning.engine import ROWS, SHARE, memory_share
-from vlm_grpo.planning.memory import MARGIN, Memory, host_bytes, memory_of
+from vlm_grpo.planning.layouts import Layout
+from vlm_grpo.planning.memory import Memory, host_bytes, memory_of
 from vlm_grpo.planning.run import GIB, Run
-from vlm_grpo.planning.split import Split, best_split
+from vlm_grpo.planning.split import Split, fastest_split
 
 FORMAT_VERSION = 1
+USUAL_STALENESS = 4
 
 
 @dataclass
@@ -21,24 +23,35 @@ class Plan:
     steps: int | None
     checkpoint: float  # bytes
     disk: float | None  # bytes; None if checkpoints pile up for an unknown number of steps
-    supply: schedule.Supply
     assumptions: list[str] = field(default_factory=list)
-    flags: str | None = None  # with which a run that is too large, or tight, would fit
-    commands: list[str] = field(default_factory=list)  # that train with those flags
+    advice: Layout | None = None  # the one that was chosen, or with which a run that is too large, or tight, would fit
+    commands: list[str] = field(default_factory=list)  # that train with its flags
 
     @classmethod
     def of(cls, run: Run, args: Any, rows: int | None) -> "Plan":
-        memory, steps = memory_of(run), schedule.step_count(run, args, rows)
-        supply, disk = schedule.Supply.of(args), schedule.disk_bytes(run, args, steps)
-        return cls(run, memory, steps, schedule.checkpoint_bytes(run, args), disk, supply)
+        steps = schedule.step_count(run, args, rows)
+        return cls(run, memory_of(run), steps, checkpoint_bytes(run, args), disk_bytes(run, args, steps))
 
     @property
     def time(self) -> schedule.StepTime:
-        return schedule.step_time(self.run, self.memory, self.supply)
+        return schedule.step_time(self.run, self.memory)
 
     @cached_property
-    def split(self) -> Split | None:
-        return best_split(self.run, self.supply)
+    def split(self) -> dict[str, Any] | None:
+        """With rollouts that run ahead, and each rank's batch unchanged. None with no dedicated engine, or no fit."""
+        run, usual = self.run, max(USUAL_STALENESS, 2 * self.run.updates_per_rollout - 1)
+        ahead = replace(run, max_staleness=usual if run.max_staleness is None else run.max_staleness)
+        given = Split(run.ranks // run.machines, run.vllm_data_parallel_size)
+
+        def speed(split: Split) -> float:
+            other = replace(ahead, ranks=split.ranks * run.machines, vllm_data_parallel_size=split.engines)
+            memory = memory_of(other)
+            return schedule.rows_per_second(other, memory) * (memory.fits if split == given else memory.fits_well)
+
+        if not run.engine_gpus or not speed(best := fastest_split(given, run.vllm_tensor_parallel_size, speed)):
+            return None
+        found = {"ranks": best.ranks * run.machines, "engines": best.engines, "max_staleness": ahead.max_staleness}
+        return found | {"speedup": speed(best) / schedule.rows_per_second(run, self.memory)}
 
     def as_json(self) -> dict[str, Any]:
         memory = self.memory
@@ -53,13 +66,15 @@ class Plan:
             "spare_share": round(memory.spare, 4),
             "engine_cache_tokens": memory.engine.cache_tokens,
             "max_tokens_per_micro_batch": memory.budget,
+            "layers_not_recomputed": memory.spared_layers,
             "parameters": self.run.model.parameters,
             "trainable_parameters": self.run.model.trainable,
             "ranks": self.run.ranks,
+            "gpus": self.run.gpus,
             "steps": self.steps,
             "seconds_per_step": float(f"{self.time.total:.3g}"),
-            "recommended_split": self.split and asdict(self.split),
-            "suggested_flags": shlex.split(self.flags) if self.flags else None,
+            "recommended_split": self.split,
+            "suggested_flags": self.advice and self.advice.words,
             "suggested_commands": self.commands or None,
             "assumptions": self._all_assumptions(),
         }
@@ -75,7 +90,7 @@ class Plan:
         elif run.colocated:
             engine = "vLLM, " + ("asleep during an update" if run.vllm_enable_sleep_mode else "held all the time")
         else:
-            engine = f"vLLM, on {self._engine_gpus() * self.supply.machines} more GPU(s); not in the peak"
+            engine = f"vLLM, on {run.engine_gpus * run.machines} more GPU(s); not in the peak"
         rows = [
             ("weights", memory.weights, f"{run.model.parameters:,} parameters"),
             ("gradients", memory.gradients, f"{run.model.trainable:,} parameters are trained"),
@@ -90,14 +105,13 @@ class Plan:
         title = f"Memory per {'GPU' if run.on_gpu else 'rank'}, with {run.ranks} rank(s) and {sharding}"
         return [title, *(f"  {name:12}{size / GIB:7.2f} GiB  {note}".rstrip() for name, size, note in rows)]
 
-    def _engine_gpus(self) -> int:
-        """On each machine, beside the ranks' own."""
-        dedicated = self.run.use_vllm and not self.run.colocated
-        return self.run.vllm_tensor_parallel_size * self.supply.engines if dedicated else 0
-
     def _run(self) -> list[str]:
         run, time, split = self.run, self.time, self.split
-        fastest = split and f"{split.describe(self.supply.machines)}: about {split.speedup:.1f}× the rows per second"
+        fastest = split and (
+            f"--ranks {split['ranks']} --vllm_data_parallel_size {split['engines']} --max_staleness "
+            f"{split['max_staleness']}: about {split['speedup']:.1f}× the rows per second"
+        )
+        spared = self.memory.spared_layers
         disk = "all are kept" if self.disk is None else f"{self.disk / 1e9:,.1f} GB on disk at most, with the model"
         parts = f"generation {time.generation:.1f}, weight sync {time.sync:.1f}, training {time.training:.1f}"
         whole = f"; {self.steps * time.total / 3600:,.1f} hours in all" if self.steps else ""
@@ -105,6 +119,7 @@ class Plan:
         rows = [
             ("engine cache", f"{self.memory.engine.cache_tokens:,} tokens"),
             ("token budget", self.memory.budget and f"{self.memory.budget:,} per micro-batch"),
+            ("recomputation", spared and f"skipped in {spared} of {run.model.text.depth} layers, with spare memory"),
             ("host memory", host_bytes(run) and f"{host_bytes(run) / GIB:,.1f} GiB, over all ranks"),
             ("checkpoint", f"{self.checkpoint / 1e9:,.1f} GB; {disk}"),
             ("steps", f"{steps}; each trains on {run.groups_per_update * run.ranks} prompt(s) × {run.num_generations}"),
@@ -127,16 +142,27 @@ class Plan:
             lines.insert(2, f"vLLM takes {memory_share(run):g} of a GPU.")
         if run.use_vllm and (others := sorted(run.vllm_engine_kwargs.keys() - {SHARE, ROWS})):
             lines.append(f"These vllm_engine_kwargs do not change vLLM's memory: {', '.join(others)}.")
-        machines = self.supply.machines
-        if run.on_gpu and (gpus := run.ranks // machines + self._engine_gpus()) * machines > 1:
-            one = f"All {gpus} GPUs are in one machine. For several, pass --machines."
-            lines.append(one if machines == 1 else f"Each of the {machines} machines has {gpus} GPU(s).")
+        if run.use_vllm and run.model.adapter and run.why_merged:
+            lines.append(f"Each sync merges the adapter and sends the whole model, because {run.why_merged}.")
+        if run.tool_images:
+            lines.append("Completions are all images from tools. For text tools, pass --max_tool_images 0.")
+        if self.advice and self.advice.run.offloads_weights and not run.offloads_weights:
+            host = host_bytes(self.advice.run)
+            lines.append(f"The host has {host / GIB:,.0f} GiB of memory free, for zero3_offload.")
+        if run.on_gpu and run.machines > 1:
+            lines.append(f"Each of the {run.machines} machines has {run.gpus // run.machines} GPU(s).")
+        elif run.on_gpu and run.gpus > 1:
+            lines.append(f"All {run.gpus} GPUs are in one machine. For several, pass --machines.")
         return self.assumptions + lines
 
     def _verdict(self) -> list[str]:
-        lines = [_fit(self.memory)]
-        if self.flags:
-            lines += ["With these flags it has more room:" if self.memory.fits else "It fits with:", f"  {self.flags}"]
+        lines = [self.memory.verdict]
+        if advice := self.advice:
+            heading = "With these flags it has more room:" if self.memory.fits else "It fits with:"
+            heading = "This is the fastest layout that fits. Its flags:" if advice.run is self.run else heading
+            run, seconds = advice.run, schedule.step_time(advice.run, advice.memory).total
+            lines += [heading, f"  {str(advice) or 'none beyond those given'}"]
+            lines += [f"A step of {run.groups_per_update * run.ranks} prompt(s) then takes about {seconds:.1f} s."]
             lines += ["To train with them, run:", *(f"  {command}" for command in self.commands)]
         elif not self.memory.fits:
             lines += [
@@ -144,11 +170,3 @@ class Plan:
                 "smaller batch, or a lower --max_prompt_length or --max_pixels."
             ]
         return lines
-
-
-def _fit(memory: Memory) -> str:
-    need = f"{(memory.peak + memory.reserve) / GIB:.1f} of {memory.device / GIB:.1f} GiB"
-    if memory.fits:
-        return f"The run fits{'' if memory.spare >= MARGIN else ', but only just'}: it needs {need}."
-    reasons = [f"It needs {need}." if memory.spare < 0 else None, memory.engine.shortfall]
-    return " ".join(["The run does not fit.", *filter(None, reasons)])

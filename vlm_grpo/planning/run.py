@@ -1,11 +1,12 @@
 """All that decides what a run needs: the model's sizes, the lengths, the flags and the devices."""
 
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.families import shares_prompt
 from vlm_grpo.planning.lengths import Lengths
-from vlm_grpo.planning.model import ModelSize
+from vlm_grpo.planning.model import ModelSize, size_of
 from vlm_grpo.tools.loading import OFF, listed
 
 GIB = 2**30
@@ -51,7 +52,8 @@ class Zero:
 class Run:
     model: ModelSize
     lengths: Lengths
-    ranks: int
+    ranks: int  # over all machines
+    machines: int = 1
     device_memory: float  # bytes, for each rank
     on_gpu: bool
     deepspeed: Zero | None
@@ -60,6 +62,8 @@ class Run:
     quantized_bits: int | None  # of the frozen linear layers
     packed: bool  # groups share their prompt
     checkpointed_share: float  # of the layers, which run again in the backward pass
+    spared_layers: int = 0  # the language model's last layers, which do not run again after all
+    activation_scale: float = 1.0  # a pass's memory as a rehearsal measured it, over the estimate
     has_reference: bool  # there is a KL term
     validates: bool
     tool_images: bool  # tools may reply with images, which at worst fill the completions
@@ -75,18 +79,23 @@ class Run:
     max_prompt_length: int | None
     optim: str
     per_device_eval_batch_size: int
+    overlap_rollouts: bool
+    max_staleness: int | None
     use_vllm: bool
     vllm_mode: str
     vllm_gpu_memory_utilization: float | None
     vllm_enable_sleep_mode: bool
     vllm_tensor_parallel_size: int
+    vllm_data_parallel_size: int
+    vllm_quantization: str | None
     vllm_max_model_length: int | None
     vllm_bucket_mb: float
     vllm_engine_kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, args: Any, model: ModelSize, **known: Any) -> "Run":
-        """From a `VLMGRPOConfig`. `known` has the fields that are not in the flags, and overrides any that are."""
+    def of(cls, args: Any, policy: Any, **known: Any) -> "Run":
+        """From a `VLMGRPOConfig` and a model, empty or loaded. `known` has the other fields, and overrides any."""
+        model, loading = size_of(policy), args.model_init_kwargs or {}
         text, devices = model.text, args.vllm_tensor_parallel_size
         if args.use_vllm and not text.splits_over(devices):
             sizes = ", ".join(str(size) for size in range(1, text.heads + 1) if text.splits_over(size))
@@ -101,9 +110,10 @@ class Run:
             "lengths": Lengths.at_limits(args, model),
             "ranks": args.world_size,
             "mixed_precision": bool(args.bf16 or args.fp16),
-            "quantized_bits": None,
+            "loaded_bytes": min(policy.dtype.itemsize, bytes_of(loading.get("dtype"), policy.config)),
+            "quantized_bits": bits_of(getattr(policy.config, "quantization_config", None)),
             "has_delta_kernel": known["on_gpu"],  # launch/install.sh brings it
-            "packed": args.share_prompt,
+            "packed": args.share_prompt and shares_prompt(policy.config),
             "checkpointed_share": 1 / abs(every) if args.gradient_checkpointing else 0.0,
             "has_reference": bool(args.beta or args.kl_reward_coef),
             "validates": args.eval_strategy != "no",
@@ -111,12 +121,13 @@ class Run:
             "optim": args.optim.value,
             "vllm_engine_kwargs": args.vllm_engine_kwargs or {},
         } | known
-        return cls(**{f.name: derived[f.name] if f.name in derived else getattr(args, f.name) for f in fields(cls)})
+        flags = {f.name: getattr(args, f.name) for f in fields(cls) if f.name not in derived and f.default is MISSING}
+        return cls(**flags | derived)
 
     # ---- precision
 
     @property
-    def weight_bytes(self) -> int:
+    def frozen_bytes(self) -> int:
         """DeepSpeed casts the weights. Without it, mixed precision casts only the inputs of each product."""
         if self.deepspeed is None:
             return self.loaded_bytes
@@ -124,19 +135,35 @@ class Run:
 
     @property
     def trainable_bytes(self) -> int:
-        """PEFT keeps an adapter in float32. TRL casts it to bf16 on a quantised model."""
-        in_float32 = self.model.adapter and self.deepspeed is None
-        return (2 if self.quantized_bits and self.mixed_precision else 4) if in_float32 else self.weight_bytes
+        """Without DeepSpeed, the trained weights are their own float32 masters."""
+        return self.frozen_bytes if self.deepspeed else 4
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the language model's own weights, and so of what passes from layer to layer."""
+        return self.frozen_bytes if self.model.adapter else self.trainable_bytes
 
     @property
     def compute_bytes(self) -> int:
-        return 2 if self.mixed_precision else self.weight_bytes
+        return 2 if self.mixed_precision else self.frozen_bytes
 
     # ---- sharding
 
     @property
     def stage(self) -> int:
         return self.deepspeed.stage if self.deepspeed else 0
+
+    @property
+    def offloads_weights(self) -> bool:
+        return bool(self.deepspeed and self.deepspeed.offloads_weights)
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return bool(self.deepspeed and self.deepspeed.offloads_optimizer)
+
+    @property
+    def gathers_weights(self) -> bool:
+        return self.shards(3) > 1 or self.offloads_weights
 
     def shards(self, stage: int) -> int:
         """Over how many ranks something is spread, if ZeRO shards it from that stage on."""
@@ -156,9 +183,36 @@ class Run:
     def updates_per_rollout(self) -> int:
         return self.steps_per_generation // self.gradient_accumulation_steps * self.num_iterations
 
+    # ---- the engine
+
     @property
     def colocated(self) -> bool:
         return self.use_vllm and self.vllm_mode == "colocate"
+
+    @property
+    def engine_gpus(self) -> int:
+        """On each machine, beside the ranks' own."""
+        dedicated = self.use_vllm and not self.colocated
+        return self.vllm_tensor_parallel_size * self.vllm_data_parallel_size if dedicated else 0
+
+    @property
+    def gpus(self) -> int:
+        return self.ranks + self.engine_gpus * self.machines
+
+    @property
+    def why_merged(self) -> str | None:
+        """Why every sync sends vLLM the whole model. None if it sends only the adapter."""
+        narrow = self.compute_bytes == 2 or not self.on_gpu
+        return self.model.why_merged or (None if narrow else "its kernels need 16 bits on a GPU")
+
+    @property
+    def engine_fault(self) -> str | None:
+        if not (self.use_vllm and (self.quantized_bits or self.vllm_quantization) and self.why_merged):
+            return None
+        return (
+            f"With quantised weights, vLLM must take an adapter as it is. It cannot, because {self.why_merged}. Use "
+            "plain LoRA, drop the quantisation, or pass --use_vllm false."
+        )
 
 
 def bytes_of(dtype: Any, config: Any) -> int:

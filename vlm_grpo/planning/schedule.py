@@ -1,11 +1,11 @@
-"""How many steps a run has, how long one takes, and how much disk space its checkpoints fill."""
+"""How many steps a run has, and how long one takes."""
 
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
 from vlm_grpo.planning.engine import VLLMGpu
-from vlm_grpo.planning.memory import Memory, optimizer_state
+from vlm_grpo.planning.memory import Memory
 from vlm_grpo.planning.run import Run
 
 
@@ -23,6 +23,10 @@ CPU = Speed("a CPU at 100 GFLOP/s", operations=100e9, bandwidth=15e9)
 FLOAT32_SLOWDOWN = 15  # an H100's bf16 rate over its float32 rate
 SYNC_RATE = 15e9  # bytes per second, from the ranks to vLLM
 OFFLOAD_RATE = 0.5e9  # parameters per second, in a rank's optimiser step on the host
+HOST_RATE = 25e9  # bytes per second, between a GPU and the host
+LINK_RATE = 300e9  # bytes per second, between GPUs
+LINK_PER_LAYER = 30e-6  # seconds for each token that an engine decodes on several GPUs
+RECOMPUTATION = 0.19  # of the time of a pass with gradients
 PYTHON_PER_LAYER = 1e-3  # seconds for each token that the Transformers engine decodes
 MEAN_COMPLETION = 0.5  # of the limit
 
@@ -41,28 +45,7 @@ class StepTime:
         return self.sync + (max(self.generation, self.training) if self.overlapped else self.generation + self.training)
 
 
-@dataclass(frozen=True)
-class Supply:
-    """How dedicated engines keep the ranks supplied."""
-
-    engines: int = 1  # on each machine
-    overlap: bool = False
-    max_staleness: int | None = None
-    machines: int = 1
-
-    @classmethod
-    def of(cls, args: Any) -> "Supply":
-        return cls(args.vllm_data_parallel_size, args.overlap_rollouts, args.max_staleness)
-
-    def rollouts(self, run: Run) -> int:
-        """That the engines work on at once."""
-        return 1 if self.max_staleness is None else max(1, (self.max_staleness + 1) // run.updates_per_rollout)
-
-    def overlaps(self, run: Run) -> bool:
-        return self.overlap if self.max_staleness is None else self.rollouts(run) > 1
-
-
-def step_time(run: Run, memory: Memory, supply: Supply) -> StepTime:
+def step_time(run: Run, memory: Memory) -> StepTime:
     speed, model = GPU if run.on_gpu else CPU, run.model
     rate = speed.operations / (FLOAT32_SLOWDOWN if run.on_gpu and run.compute_bytes == 4 else 1)
     written = run.num_generations * run.lengths.completion * MEAN_COMPLETION
@@ -71,29 +54,48 @@ def step_time(run: Run, memory: Memory, supply: Supply) -> StepTime:
     tower = 2 * model.tower * run.lengths.images * model.patches_per_token
     prompt, completions = 2 * text * run.lengths.prompt, 2 * (text + model.head) * written
     copies = 1 if run.packed else run.num_generations
-    passes = 3 + run.has_reference + (1 - 1 / run.updates_per_rollout)  # the policy's, the reference's and the old
+    recomputed = run.checkpointed_share - memory.spared_layers / model.text.depth
+    passes = 3 * (1 - RECOMPUTATION * (1 - recomputed))  # the policy's
+    passes += run.has_reference + (1 - 1 / run.updates_per_rollout)  # the reference's and the old
     work = passes * (copies * prompt + completions) + copies * tower * (passes if model.trainable_tower else 1)
     training = run.groups_per_update * work / rate
-    if run.deepspeed and run.deepspeed.offloads_optimizer:
+    if run.gathers_weights:  # for each pass of each micro-batch
+        batches = ceil(run.groups_per_update * (copies * run.lengths.prompt + written) / memory.batch.tokens)
+        link = min(LINK_RATE, HOST_RATE * run.ranks) if run.offloads_weights else LINK_RATE
+        training += batches * passes * model.parameters * run.weight_bytes / link
+    if run.offloads_optimizer:
         training += model.trainable / run.ranks / OFFLOAD_RATE
 
     # Dedicated engines serve their machine's ranks. Decoding reads the weights once per step, the cache once per token.
     devices = run.vllm_tensor_parallel_size if run.use_vllm else 1
-    served = run.ranks / supply.machines / supply.engines if run.use_vllm and not run.colocated else devices
+    served = run.ranks / run.machines / run.vllm_data_parallel_size if run.engine_gpus else devices
     groups = run.groups_per_rollout * served
     waves = groups * (run.lengths.prompt + written) / max(1, memory.engine.cache_tokens)
     # The longest completion reaches the limit. Rollouts that run side by side share their steps.
-    steps = run.lengths.completion * max(1 / supply.rollouts(run), waves * MEAN_COMPLETION)
-    latency = max(VLLMGpu.of(run).weights / speed.bandwidth, 0 if run.use_vllm else PYTHON_PER_LAYER * model.text.depth)
+    rollouts = 1 if run.max_staleness is None else max(1, (run.max_staleness + 1) // run.updates_per_rollout)
+    steps = run.lengths.completion * max(1 / rollouts, waves * MEAN_COMPLETION)
+    weights = VLLMGpu.of(run).weights if run.use_vllm else model.parameters * run.compute_bytes
+    latency = max(weights / speed.bandwidth, 0 if run.use_vllm else PYTHON_PER_LAYER * model.text.depth)
+    latency += LINK_PER_LAYER * model.text.depth * (devices > 1)
     context = run.lengths.prompt + run.lengths.completion * MEAN_COMPLETION / 2
-    per_token, state = model.cache_per_token(run.compute_bytes), model.state_per_sequence(run.compute_bytes)
+    per_token = model.cache_per_token(run.compute_bytes) * max(1, devices / model.text.key_heads)  # heads may repeat
+    state = model.state_per_sequence(run.compute_bytes)
     read = groups * written * (context * per_token + 2 * state)
     computed = groups * (tower + prompt + completions)
     generation = steps * latency + (read / speed.bandwidth + computed / rate) / devices
-    sync = model.parameters * run.compute_bytes / SYNC_RATE if run.use_vllm else 0
-    return StepTime(
-        generation / run.updates_per_rollout, sync / run.updates_per_rollout, training, supply.overlaps(run)
-    )
+    if devices > 1:  # each layer sums its outputs over the GPUs twice
+        summed = groups * (run.lengths.prompt + written) * 2 * model.text.depth * model.text.width * run.compute_bytes
+        generation += 2 * summed / LINK_RATE
+    sent = model.parameters if run.why_merged else model.adapter
+    sync = sent * run.compute_bytes / SYNC_RATE if run.use_vllm else 0
+    if run.colocated and run.vllm_enable_sleep_mode and model.frozen:  # its weights sleep on the host
+        sync += 2 * weights / HOST_RATE
+    overlapped = run.overlap_rollouts if run.max_staleness is None else rollouts > 1
+    return StepTime(generation / run.updates_per_rollout, sync / run.updates_per_rollout, training, overlapped)
+
+
+def rows_per_second(run: Run, memory: Memory) -> float:
+    return run.ranks * run.groups_per_update / step_time(run, memory).total
 
 
 def step_count(run: Run, args: Any, rows: int | None) -> int | None:
@@ -104,39 +106,3 @@ def step_count(run: Run, args: Any, rows: int | None) -> int | None:
         return None
     rollouts = max(1, rows // (run.groups_per_rollout * run.ranks))
     return ceil(args.num_train_epochs * rollouts * run.updates_per_rollout)
-
-
-def model_bytes(run: Run) -> float:
-    """Of the saved model, or of the adapter alone."""
-    return run.model.adapter * run.trainable_bytes or run.model.parameters * run.weight_bytes
-
-
-def checkpoint_bytes(run: Run, args: Any) -> float:
-    if args.save_only_model:
-        return model_bytes(run)
-    # DeepSpeed's own files repeat the weights: all of them below stage 3, and the frozen ones at stage 3.
-    repeated = 0 if run.deepspeed is None else model_bytes(run) if run.stage < 3 else 0
-    if run.stage == 3 and not run.model.adapter:
-        repeated = run.model.frozen * run.weight_bytes
-    return model_bytes(run) + optimizer_state(run) + repeated
-
-
-def checkpoint_count(args: Any, steps: int | None) -> int | None:
-    """The most that are on disk at once. An old one is deleted only after the new one is whole."""
-    if args.save_strategy == "no":
-        return 0
-    limit = args.save_total_limit + 1 if args.save_total_limit else None
-    if steps is None:
-        return limit
-    interval = args.eval_steps if args.save_strategy == "best" else args.save_steps
-    if args.save_strategy == "epoch" or not interval:
-        saves = ceil(args.num_train_epochs)
-    else:
-        saves = ceil(steps / (interval if interval >= 1 else ceil(steps * interval)))
-    return min(saves, limit or saves)
-
-
-def disk_bytes(run: Run, args: Any, steps: int | None) -> float | None:
-    """The checkpoints and the final model."""
-    count = checkpoint_count(args, steps)
-    return None if count is None else count * checkpoint_bytes(run, args) + model_bytes(run)

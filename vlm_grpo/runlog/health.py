@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from vlm_grpo.planning.split import Split, fastest_split
+
 KL_CEILING = 1.0
 KL_JUMP_FLOOR, KL_JUMP = 0.5, 3
 GRADIENT_JUMP = 20
@@ -24,7 +26,7 @@ COLLAPSE_SHARE, COLLAPSE_MARGIN = 0.8, 0.2
 GAP_CEILING = 0.1
 GAP_GROWTH_FLOOR, GAP_GROWTH = 0.02, 3
 CUT_OFF_STEPS, GAP_STEPS, RECENT_STEPS = 10, 5, 20
-SPLIT_STEPS, SPLIT_GAIN = 30, 1.2  # the first steps, in which the engine starts and fills, are left out
+SPLIT_STEPS = 30  # the first steps, in which the engine starts and fills, are left out
 USUAL_VALUES, STALL_VALUES = 5, 4  # the fewest logged values that give a median, or two halves with a spread
 NEEDS = {  # by metric: what its check looks for, and how many steps and logged values it takes
     "grad_norm": ("gradient spikes", 0, USUAL_VALUES + 1),
@@ -200,24 +202,23 @@ def faster_split(history: History) -> Finding:
         return None
     ranks, engines, size = map(round, sizes)
     sync = history.mean("time/sync", RECENT_STEPS) / history.mean("step_time", RECENT_STEPS)
-    devices = ranks + engines * size
 
-    def share(other: int) -> float:
-        """Of today's time, with that many engines."""
-        return sync + max((1 - trainer - sync) * ranks / (devices - other * size), (1 - engine) * engines / other)
+    def speed(other: Split) -> float:
+        """Relative to today's."""
+        return 1 / (sync + max((1 - trainer - sync) * ranks / other.ranks, (1 - engine) * engines / other.engines))
 
-    best = min(range(1, (devices - 1) // size + 1), key=share)
-    if not share(best) * SPLIT_GAIN < share(engines):
+    given = Split(ranks, engines)
+    if (best := fastest_split(given, size, speed)) == given:
         return None
     advice = (
-        f"Start the next run with RANKS={devices - best * size} and --vllm_data_parallel_size {best} (`accelerate "
+        f"Start the next run with RANKS={best.ranks} and --vllm_data_parallel_size {best.engines} (`accelerate "
         "launch` takes the ranks as --num_processes). Adjust --gradient_accumulation_steps to keep the batch, and "
         "check it with `vlm-grpo plan`."
     )
-    if best > engines:
+    if best.engines > engines:
         advice += " If the engine waits for a few long completions, a higher --max_staleness helps more."
     return (
-        f"Another split of the GPUs may be up to {share(engines) / share(best):.1f}× as fast: the trainer waits for "
+        f"Another split of the GPUs may be up to {speed(best) / speed(given):.1f}× as fast: the trainer waits for "
         f"{trainer:.0%} of each step, and the engine for {engine:.0%}.",
         advice,
     )

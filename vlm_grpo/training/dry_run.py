@@ -1,10 +1,9 @@
 """The plan of a run from its flags, for devices that this machine need not have."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +14,21 @@ from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.machine import deepspeed_config
 from vlm_grpo.data import DataArguments, Examples, load_train_set
 from vlm_grpo.data.load import train_shards
-from vlm_grpo.engines.vllm.settings import check_settings
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.families import family_from_pretrained, shares_prompt
-from vlm_grpo.planning import GIB, Lengths, Run, Zero, empty_model, longest_prompts, size_of
-from vlm_grpo.planning.memory import host_bytes
+from vlm_grpo.families import family_from_pretrained
+from vlm_grpo.planning.layouts import Flags, Layout, fastest
+from vlm_grpo.planning.lengths import Lengths, longest_prompts
+from vlm_grpo.planning.model import empty_model
 from vlm_grpo.planning.plan import Plan
-from vlm_grpo.planning.remedies import OFFLOAD, flags_that_fit
-from vlm_grpo.planning.run import bytes_of
+from vlm_grpo.planning.remedies import remedy
+from vlm_grpo.planning.run import GIB, Run, Zero
 from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.engines import vllm_settings
-from vlm_grpo.training.fitting import device_memory
+from vlm_grpo.training.fitting import accepts, check_engine, device_memory
 
 DEFAULT_GPU_GB = 80
 ONE_CPU = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None, "deepspeed": None, "ddp_backend": None}
-MORE_RANKS = (2, 4, 8, 16, 32, 64)
+MORE_GPUS = (2, 4, 8, 16, 32, 64)
+USUAL_GPUS = 8  # of one machine
 
 
 @dataclass
@@ -37,13 +36,11 @@ class DryConfig(VLMGRPOConfig):
     """The trainer's config with all of its checks, which counts on `ranks` ranks and sets up no device."""
 
     ranks: int = 1
+    machines: int = 1
+    gpus: int | None = None
     gpu_memory_gb: float | None = None
 
     def __post_init__(self) -> None:
-        if self.ranks < 1:
-            raise ConfigError(f"ranks={self.ranks} cannot work: it must be 1 or more.")
-        if self.gpu_memory_gb is not None and not 0 < self.gpu_memory_gb < float("inf"):
-            raise ConfigError(f"gpu_memory_gb={self.gpu_memory_gb} cannot work: give one GPU's memory, such as 80.")
         given = {name: getattr(self, name) for name in ONE_CPU}
         if given["bf16"] and given["fp16"]:
             raise ConfigError("bf16 and fp16 are both set. Drop one of them.")
@@ -53,75 +50,103 @@ class DryConfig(VLMGRPOConfig):
         super().__post_init__()
         self.fp16 = given["fp16"]
         self.bf16 = self.on_gpu and not given["fp16"] if given["bf16"] is None else given["bf16"]
-        if self.use_vllm:
-            check_settings(vllm_settings(self))
-            if self.vllm_mode == "colocate" and self.ranks % self.vllm_tensor_parallel_size:
-                raise ConfigError(
-                    f"A colocated engine spans vllm_tensor_parallel_size={self.vllm_tensor_parallel_size} ranks, and "
-                    f"ranks={self.ranks} does not divide by that. Change one of them."
-                )
+        check_engine(self)
+
+    @classmethod
+    def of(cls, values: Flags) -> "DryConfig":
+        return cls(**{flag.name: values[flag.name] for flag in fields(cls) if flag.name in values})
 
     @property
     def world_size(self) -> int:
         return self.ranks
 
 
-def dry_config(values: dict[str, Any]) -> DryConfig:
-    return DryConfig(**{flag.name: values[flag.name] for flag in fields(DryConfig) if flag.name in values})
-
-
-def dry_run(model: ModelConfig, data: DataArguments, args: DryConfig, with_flags: Callable[[str], DryConfig]) -> Plan:
-    """`with_flags` builds the config again with more flags, so that only flags that pass its checks are suggested."""
+def dry_run(model: ModelConfig, data: DataArguments, values: Flags) -> Plan:
+    """`values` are the flags that were given."""
+    args = _first_config(values)
+    _check_devices(args)
     if not model.model_name_or_path:
         raise ConfigError("No model was given. Pass --model_name_or_path with a Hub name or a folder.")
     source: dict[str, Any] = {"trust_remote_code": args.trust_remote_code, "revision": model.model_revision}
     empty = empty_model(model.model_name_or_path, get_peft_config(model), **source)
-    size = size_of(empty)
     lengths, rows, about_data = _read_data(model.model_name_or_path, source, data, args)
     memory, about_device = _device(args)
+    known = {"lengths": lengths, "quantized_bits": 4 if model.load_in_4bit else 8 if model.load_in_8bit else None}
+    known = {name: value for name, value in known.items() if value}
     run = Run.of(
-        args,
-        size,
-        lengths=lengths or Lengths.at_limits(args, size),
-        device_memory=memory,
-        on_gpu=args.on_gpu,
-        deepspeed=args.zero,
-        loaded_bytes=bytes_of((args.model_init_kwargs or {}).get("dtype"), empty.config),
-        quantized_bits=4 if model.load_in_4bit else 8 if model.load_in_8bit else None,
-        packed=args.share_prompt and shares_prompt(empty.config),
+        args, empty, device_memory=memory, on_gpu=args.on_gpu, deepspeed=args.zero, machines=args.machines, **known
     )
-    if run.quantized_bits and run.use_vllm:
-        raise ConfigError("Quantised weights cannot be sent to vLLM. Drop the quantisation, or use_vllm.")
+    if run.engine_fault:
+        raise ConfigError(run.engine_fault)
+    run, advice = _advised(run, args, values)
     plan = Plan.of(run, args, rows)
-    plan.assumptions += [about_device, about_data]
-    if run.tool_images:
-        plan.assumptions.append("Completions are all images from tools. For text tools, pass --max_tool_images 0.")
-    if run.deepspeed is None and run.ranks > 1:
+    plan.advice, plan.assumptions = advice, [about_device, about_data]
+    if run.deepspeed is None and run.ranks > 1 and not args.gpus:
         plan.assumptions.append("Nothing is sharded. For launch/accelerate_zero3.yaml, pass --deepspeed zero3.")
-    if not plan.memory.fits_well:
-        plan.flags = _suggest(run, plan.memory.fits, with_flags)
-    if plan.flags and "zero3_offload" in plan.flags:
-        host = host_bytes(replace(run, deepspeed=OFFLOAD))
-        plan.assumptions.append(f"The host has up to {host / GIB:,.0f} GiB of memory free, for zero3_offload.")
     return plan
 
 
-def _suggest(run: Run, fits: bool, with_flags: Callable[[str], DryConfig]) -> str | None:
-    """Flags for these GPUs, or failing that for more of them."""
-
-    @cache
-    def accepts(flags: str) -> bool:
+def _first_config(values: Flags) -> DryConfig:
+    """With `--gpus`, for any number of ranks that the batch's flags allow."""
+    for ranks in range(values.get("gpus") or 1, 1, -1):
         with suppress(ConfigError):
-            return bool(with_flags(flags))
-        return False
+            return DryConfig.of({"ranks": ranks} | values)
+    return DryConfig.of(values)
 
-    if (flags := flags_that_fit(run, accepts)) is not None or fits or not run.on_gpu:
-        return flags
-    for ranks in (count for count in MORE_RANKS if count > run.ranks):
-        flags = flags_that_fit(replace(run, ranks=ranks), accepts)
-        if flags is not None and accepts(flags := f"--ranks {ranks} {flags}".strip()):
-            return flags
-    return None
+
+def _advised(run: Run, args: DryConfig, values: Flags) -> tuple[Run, Layout | None]:
+    """The run to show, which `--gpus` lays out anew, and the flags to print with it."""
+
+    def allowed(flags: Flags) -> bool:
+        is_ruled_out = args.gpus and flags.get("use_vllm") and values.get("use_vllm") is False
+        return not is_ruled_out and accepts(args, flags)
+
+    given = Layout(run, run.engine_gpus)
+    starts = list(_rank_counts(given, values, args.gpus or run.gpus, run.machines)) if run.on_gpu else [given]
+    if args.gpus:
+        starts = [start for start in starts if values.get("ranks") in (None, start.run.ranks)]
+        if not (chosen := fastest(starts, allowed)):
+            raise ConfigError(
+                f"These flags cannot work with gpus={args.gpus}. Lower --ranks or drop it. max_staleness and "
+                "overlap_rollouts need a GPU on each machine for a dedicated engine: drop them, or use more GPUs."
+            )
+        return chosen.run, chosen if chosen.memory.fits_well else remedy(starts, allowed)
+    if given.memory.fits_well:
+        return run, None
+    advice = remedy(starts, allowed)
+    if given.memory.fits:
+        return run, advice if advice and advice.memory.fits_well else None
+    for gpus in (count for count in MORE_GPUS if count > run.gpus and run.on_gpu):
+        machines = max(run.machines, gpus // USUAL_GPUS)
+        advice = advice or remedy(list(_rank_counts(given, values, gpus, machines)), allowed)
+    return run, advice
+
+
+def _rank_counts(given: Layout, values: Flags, gpus: int, machines: int) -> Iterator[Layout]:
+    """A start for each number of ranks that the batch's flags allow. Dedicated engines get the other GPUs."""
+    for own in range(gpus // machines, 0, -1):
+        with suppress(ConfigError):
+            steps = DryConfig.of(values | {"ranks": own * machines}).steps_per_generation
+            start = given.changed({"steps_per_generation": steps}, ranks=own * machines, machines=machines)
+            yield replace(start, engine_gpus=gpus // machines - own)
+
+
+def _check_devices(args: DryConfig) -> None:
+    if args.gpus and not args.on_gpu:
+        raise ConfigError("gpus and use_cpu are both set. Drop one of them.")
+    name, count = ("gpus", args.gpus) if args.gpus else ("ranks", args.ranks)
+    span = args.vllm_tensor_parallel_size if args.use_vllm and args.vllm_mode == "colocate" else 1
+    if count % span:
+        raise ConfigError(
+            f"A colocated engine spans vllm_tensor_parallel_size={span} ranks, and {name}={count} does not divide by "
+            "that. Change one of them."
+        )
+    if args.machines < 1 or count % (args.machines * span):
+        counts = ", ".join(str(machines) for machines in range(1, count + 1) if count % (machines * span) == 0)
+        raise ConfigError(
+            f"machines={args.machines} cannot work: {name}={count} counts all machines, which each have as many"
+            f"{' and whole colocated engines' if span > 1 else ''}. Change --{name}, or use one of: {counts}."
+        )
 
 
 def _read_data(

@@ -1,56 +1,46 @@
-"""How training uses the plan: it refuses what cannot fit, chooses the token budget, rehearses, and warns."""
+"""How training uses the plan: it refuses what cannot fit, resolves `auto`, and rehearses."""
 
 import logging
 import os
-import shlex
-import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-import yaml
 from accelerate import Accelerator
-from transformers import TrainerCallback
+from transformers import GradientCheckpointingLayer, TrainerCallback
 
 from vlm_grpo.config.checks import check_before_parent, check_config
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.engines.vllm.settings import check_settings
 from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.families import Family
-from vlm_grpo.planning import (
-    GIB,
-    Lengths,
-    Memory,
-    ModelSize,
-    Run,
-    Zero,
-    empty_model,
-    longest_prompts,
-    memory_of,
-    size_of,
-)
 from vlm_grpo.planning.activations import update_tokens
+from vlm_grpo.planning.disk import check_disk
 from vlm_grpo.planning.engine import VLLMGpu
-from vlm_grpo.planning.memory import pass_bytes
-from vlm_grpo.planning.remedies import flags_that_fit, installs
-from vlm_grpo.planning.run import bits_of, bytes_of
-from vlm_grpo.planning.schedule import checkpoint_bytes, disk_bytes
+from vlm_grpo.planning.layouts import Flags, Layout
+from vlm_grpo.planning.lengths import Lengths, longest_prompts
+from vlm_grpo.planning.memory import Memory, memory_of, pass_bytes
+from vlm_grpo.planning.model import empty_model, model_from_config
+from vlm_grpo.planning.remedies import remedy
+from vlm_grpo.planning.run import GIB, Run, Zero, bits_of
+from vlm_grpo.planning.schedule import step_count
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Prompt
+from vlm_grpo.training.engines import vllm_settings
 from vlm_grpo.training.rehearsal import made_up_groups, rehearse
 from vlm_grpo.training.update.passes import Passes
 
 LEAST_RESERVE = 1.0 * GIB  # on a GPU, no run gets by with less for CUDA and its activations
-DISK_MARGIN = 0.1
 REHEARSING_DEVICES = ("cuda",)  # elsewhere it would take as long as an update, and a lack of memory kills the process
+PLACING_FLAGS = {"ranks", "vllm_mode", "vllm_tensor_parallel_size", "vllm_data_parallel_size"}  # vllm_device fixes them
 
 logger = logging.getLogger(__name__)
 
@@ -62,24 +52,17 @@ def device_memory(device: torch.device, local_ranks: int = 1) -> float:
     return psutil.virtual_memory().total / local_ranks
 
 
-def planned_run(
-    model: Any, args: VLMGRPOConfig, local_ranks: int = 1, size: ModelSize | None = None, **known: Any
-) -> Run:
+def planned_run(model: Any, args: VLMGRPOConfig, local_ranks: int = 1, **known: Any) -> Run:
     """On this process's device. `known` overrides fields of `Run`."""
     plugin = args.deepspeed_plugin
     found = {
         "device_memory": device_memory(args.device, local_ranks),
+        "machines": max(1, args.world_size // local_ranks),
         "on_gpu": args.device.type == "cuda",
         "has_delta_kernel": args.device.type == "cuda" and find_spec("fla") is not None,
         "deepspeed": plugin and Zero.of(plugin.deepspeed_config),
-        "loaded_bytes": model.get_input_embeddings().weight.element_size(),
-        "quantized_bits": bits_of(getattr(model.config, "quantization_config", None)),
     }
-    return Run.of(args, size or size_of(model), **found | known)
-
-
-def planned_memory(model: Any, args: VLMGRPOConfig, lengths: Lengths) -> Memory:
-    return memory_of(planned_run(model, args, lengths=lengths))
+    return Run.of(args, model, **found | known)
 
 
 def refuse_what_cannot_fit(
@@ -89,13 +72,15 @@ def refuse_what_cannot_fit(
     loading = (args.model_init_kwargs or {}) if isinstance(model, str) else {}
     known: dict[str, Any] = {}
     with ranks.together():
-        if isinstance(model, str):
-            with suppress(ConfigError):  # loading it will say what is wrong
+        if loading.get("device_map") or len(getattr(model, "hf_device_map", ())) > 1:
+            return
+        try:
+            if isinstance(model, str):
                 model = empty_model(model, peft_config, args.trust_remote_code, loading.get("revision"))
-                known["loaded_bytes"] = bytes_of(loading.get("dtype"), model.config)
-        elif peft_config:
-            known["size"] = size_of(model).with_lora(rank=1)
-        if isinstance(model, str) or loading.get("device_map") or len(getattr(model, "hf_device_map", ())) > 1:
+            elif peft_config:
+                known["loaded_bytes"] = model.dtype.itemsize
+                model = model_from_config(model.config, args.trust_remote_code, peft_config)
+        except (ConfigError, ValueError):  # loading it will say what is wrong
             return
         if bits := bits_of(quantization or loading.get("quantization_config")):
             known["quantized_bits"] = bits
@@ -126,32 +111,41 @@ def _obstacle(run: Run) -> str | None:
 
 
 def _advice(run: Run, args: VLMGRPOConfig) -> str:
-    flags = flags_that_fit(run, cache(lambda flags: _accepts(args, flags))) or ""
-    lines = [f"It fits with: {flags}" if flags else "Use more GPUs, larger GPUs or a smaller model."]
-    lines += [f"That needs: {command}" for command in installs(flags)]
-    if "--deepspeed" in flags and "LOCAL_RANK" not in os.environ:
-        lines.append("Start it with `torchrun --nproc_per_node 1 -m vlm_grpo` in place of `vlm-grpo`.")
+    advice = remedy([Layout(run, run.engine_gpus)], partial(accepts, args))
+    if advice is None or not advice.flags:
+        lines = ["Use more GPUs, larger GPUs or a smaller model."]
+    else:
+        lines = [f"It fits with: {advice}", *(f"That needs: {command}" for command in advice.installs)]
+        if "deepspeed" in advice.flags and "LOCAL_RANK" not in os.environ:
+            lines.append("Start it with `torchrun --nproc_per_node 1 -m vlm_grpo` in place of `vlm-grpo`.")
     launch = f" --ranks {run.ranks}" if run.ranks > 1 else ""  # what the launcher decided, `plan` must be told
-    if run.deepspeed and run.stage > 1:
-        launch += f" --deepspeed zero{run.stage}{'_offload' if run.deepspeed.offloads_weights else ''}"
+    if run.stage > 1:
+        launch += f" --deepspeed zero{run.stage}{'_offload' if run.offloads_weights else ''}"
     return "\n".join([*lines, f"`vlm-grpo plan{launch}` with the same flags shows the parts."])
 
 
-def _accepts(args: VLMGRPOConfig, flags: str) -> bool:
+def check_engine(args: VLMGRPOConfig) -> None:
+    if args.use_vllm:
+        check_settings(vllm_settings(args))
+
+
+def accepts(args: VLMGRPOConfig, flags: Flags) -> bool:
     """Whether the run's checks pass with these flags too. A config is not built again, which would set up devices."""
-    changed, words = copy(args), shlex.split(flags)
-    for name, text in zip(words[::2], words[1::2], strict=True):
-        setattr(changed, name.removeprefix("--"), yaml.safe_load(text))
+    if args.vllm_device is not None and flags.keys() & PLACING_FLAGS:
+        return False
+    changed = copy(args)
+    changed.__dict__.update(flags, generation_batch_size=None)  # which follows from the ranks
     with suppress(ConfigError):
         check_before_parent(changed)
         check_config(changed)
+        check_engine(changed)
         return True
     return False
 
 
 @dataclass(kw_only=True, eq=False)
 class Fitting(TrainerCallback):
-    """Building it sets the token budget. Every rank must build it."""
+    """Building it checks the disk and sets the token budget. Every rank must build it."""
 
     args: VLMGRPOConfig
     ranks: Ranks
@@ -167,7 +161,11 @@ class Fitting(TrainerCallback):
         has_tools = self.family.template.with_tools is not None  # from the flags, or from the trainer's arguments
         tool_images = has_tools and self.family.has_tower and self.args.max_tool_images > 0
         known: dict[str, Any] = {"device_memory": smallest, "packed": self.passes.packed, "tool_images": tool_images}
-        self.run = planned_run(self.model, self.args, **known)
+        self.run = planned_run(self.model, self.args, self.ranks.local_size, **known)
+        with self.ranks.together():  # before an earlier run is overwritten
+            if self.ranks.is_main:
+                rows = len(self.examples) if hasattr(self.examples, "__len__") else None
+                check_disk(self.run, self.args, step_count(self.run, self.args, rows))
         self.rehearses = self.args.device.type in REHEARSING_DEVICES
         self.is_auto = self.args.max_tokens_per_micro_batch == "auto"
         self.prompt: Prompt | None = None
@@ -179,11 +177,15 @@ class Fitting(TrainerCallback):
         if self.rehearses and self.prompt:
             self._rehearse(self.prompt)
             self.rehearses = False
-        if self.ranks.is_main:
-            if self.is_auto:
-                print(f"max_tokens_per_micro_batch=auto is {self.memory.budget:,} tokens.", file=sys.stderr)
-            self._warn_of_memory()
-            self._warn_of_disk(state.max_steps)
+        self._spare(self.memory.spared_layers)  # the Trainer has just turned checkpointing on
+        if self.ranks.is_main and self.is_auto:
+            spared = f", and {self.memory.spared_layers} layers are not recomputed" if self.memory.spared_layers else ""
+            print(f"max_tokens_per_micro_batch=auto is {self.memory.budget:,} tokens{spared}.", file=sys.stderr)
+        if self.ranks.is_main and not self.memory.fits_well:
+            logger.warning(
+                "Memory is tight if every completion reaches max_completion_length. By the estimate: "
+                f"{self.memory.verdict} {_advice(self.run, self.args)}"
+            )
 
     def _look_at_data(self) -> None:
         """Faulty rows are left to the run, which reports them when it comes to them."""
@@ -204,9 +206,35 @@ class Fitting(TrainerCallback):
         if self.is_auto:
             self.passes.token_budget = memory.budget
 
+    def _spare(self, count: int) -> None:
+        """Recompute all but the last layers, whose activations are the first to be freed."""
+        if self.is_auto and self.run.checkpointed_share == 1:
+            modules = self.passes.policy.get_decoder().modules()
+            layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+            for number, layer in enumerate(reversed(layers)):
+                layer.gradient_checkpointing = number >= count
+
     def _rehearse(self, prompt: Prompt) -> None:
         """Adam's state and the engine are not there yet, so the plan adds them to what is measured."""
-        run = replace(self._run_on(prompt), max_tokens_per_micro_batch=self.memory.budget)
+        scale = 0.0
+        # Ranks cannot go on after one runs out of memory, so the estimate is first tried on half the spared layers.
+        for share in (0.5, 1) if self.memory.spared_layers else (1,):
+            scale = max(scale, self._measure(prompt, int(share * self.memory.spared_layers)))
+            self.run = replace(self.run, activation_scale=max(1.0, scale))
+            self._adopt(memory_of(self.run))
+        rehearsed = replace(self.run, tool_images=False, max_tokens_per_micro_batch=self.memory.budget)
+        measured = memory_of(replace(rehearsed, spared_layers=self.memory.spared_layers, activation_scale=scale))
+        if (need := measured.training_peak + measured.engine.asleep + LEAST_RESERVE) > measured.device:
+            raise ConfigError(
+                "This run would run out of memory on long completions. Its largest micro-batch, as measured, with the "
+                f"optimiser and the engine, takes {need / GIB:.1f} of {measured.device / GIB:.1f} GiB. "
+                + _advice(self.run, self.args)
+            )
+
+    def _measure(self, prompt: Prompt, spared: int) -> float:
+        """The memory of the largest micro-batch, over the plan's estimate of it."""
+        self._spare(spared)
+        run = replace(self._run_on(prompt), max_tokens_per_micro_batch=self.memory.budget, spared_layers=spared)
         batch = memory_of(run).batch
         groups = made_up_groups(batch, prompt, self.family.tokenizer.eos_token_id, run.packed)
         accumulates = batch.tokens < update_tokens(run)
@@ -222,27 +250,7 @@ class Fitting(TrainerCallback):
             ) from error
         gradients = 0 if run.stage == 3 else self.memory.gradients / (2 if not run.deepspeed and run.ranks > 1 else 1)
         planned = pass_bytes(replace(run, tool_images=False), batch)  # the made-up completions are text
-        scale = max(self.ranks.gather((rise - gradients) / planned))
-        self._adopt(memory_of(self.run, activation_scale=max(1.0, scale)))
-
-    def _warn_of_memory(self) -> None:
-        memory = self.memory
-        if memory.fits_well:
-            return
-        need = f"about {(memory.peak + memory.reserve) / GIB:.1f} of {memory.device / GIB:.1f} GiB per rank"
-        reason = memory.engine.shortfall or f"If every completion reaches max_completion_length, the run needs {need}."
-        logger.warning("Memory is tight. %s %s", reason, _advice(self.run, self.args))
-
-    def _warn_of_disk(self, steps: int) -> None:
-        folder, each = Path(self.args.output_dir).absolute(), checkpoint_bytes(self.run, self.args)
-        needed = (disk_bytes(self.run, self.args, steps) or 0) - each * len(list(folder.glob("checkpoint-*")))
-        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-        if needed > (1 - DISK_MARGIN) * free:
-            logger.warning(
-                f"Disk space is tight. The checkpoints and the model will take about {needed / 1e9:,.1f} GB more "
-                f"({each / 1e9:,.1f} GB per checkpoint), and {folder} has {free / 1e9:,.1f} GB free. Set "
-                "--save_total_limit, raise --save_steps, or choose another --output_dir."
-            )
+        return max(self.ranks.gather((rise - gradients) / planned))
 
 
 def peak_rise(work: Callable[[], None]) -> float:
