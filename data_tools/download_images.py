@@ -6,24 +6,33 @@ Finished downloads wait in OUTPUT.downloads until the output is written, so a se
 """
 
 import argparse
+import hashlib
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 from datasets import Dataset
+from tqdm import tqdm
 
+from vlm_grpo import __version__
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.images import check_images
 from vlm_grpo.data.layouts.image_refs import URL
+from vlm_grpo.data.limits import MAX_ROW_BYTES
 from vlm_grpo.data.load import scan_train_set
-from vlm_grpo.data.rows import ORIGIN, ImageRef
-from vlm_grpo.data.screening import Faults, drop_rows, image_paths, refuse_faults, stored_faults
+from vlm_grpo.data.rows import ORIGIN, Faults, ImageRef, refuse_faults
+from vlm_grpo.data.screening import drop_rows, media_paths, stored_faults
 from vlm_grpo.data.store.cache import FAULT
 from vlm_grpo.data.store.parquet import embed, write_rows
-from vlm_grpo.data.tools.downloads import download_all, local_copy
 from vlm_grpo.data.tools.outputs import new_output, refuse_existing
 from vlm_grpo.data.tools.prepare import run_tool
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import add_flags, flags_of, whole_number
+
+ATTEMPTS = 3
+PASSING = (408, 429, 500, 502, 503, 504)  # statuses that another attempt may not meet
 
 
 def main(argv: list[str]) -> None:
@@ -37,7 +46,7 @@ def main(argv: list[str]) -> None:
         raise ConfigError("One run writes one file. Name it --output NAME.parquet, and run again for a validation set.")
     refuse_existing(args.output)
     rows, folder = scan_train_set(flags_of(DataArguments, args)), args.output.with_name(f"{args.output.name}.downloads")
-    urls = [path for _, path in image_paths(rows) if URL.match(path)]
+    urls = [path for _, path, kind in media_paths(rows) if kind == "image" and URL.match(path)]
     failures = download_all(urls, folder, args.workers, args.timeout)
     faults = image_faults(rows, failures) | stored_faults(rows)
     if not args.skip_bad_rows:
@@ -69,6 +78,58 @@ def image_faults(rows: Dataset, failures: dict[str, str]) -> Faults:
         if reasons:
             faults[index] = f"{row[ORIGIN]}: {' Also, '.join(reasons)}"
     return faults
+
+
+def local_copy(url: str, folder: Path) -> Path:
+    return folder / hashlib.sha256(url.encode()).hexdigest()[:32]
+
+
+def download_all(urls: list[str], folder: Path, workers: int, timeout: float) -> dict[str, str]:
+    """Fetch each URL that `folder` does not hold yet, and return the reason for each that failed."""
+    wanted = [url for url in dict.fromkeys(urls) if not local_copy(url, folder).exists()]
+    headers = {"User-Agent": f"vlm-grpo/{__version__}", "Accept-Encoding": "identity"}
+    with httpx.Client(headers=headers, timeout=timeout, follow_redirects=True) as client:
+        pool = ThreadPoolExecutor(workers)
+        try:
+            reasons = pool.map(lambda url: _download(client, url, folder, timeout), wanted)
+            done = tqdm(zip(wanted, reasons, strict=True), "Downloading", len(wanted), unit=" images", delay=2)
+            return {url: reason for url, reason in done if reason}
+        finally:
+            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for every URL
+
+
+def _download(client: httpx.Client, url: str, folder: Path, timeout: float) -> str | None:
+    for attempt in range(ATTEMPTS):
+        time.sleep(0.25 * attempt**2)
+        try:
+            data = _fetch(client, url, timeout)
+            check_images([{"bytes": data, "path": url}])
+        except httpx.HTTPStatusError as error:
+            reason = f"the server answered {error.response.status_code}"
+            if error.response.status_code not in PASSING:
+                break
+        except (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError) as error:
+            reason = f"{type(error).__name__}: {error}"
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            return str(error)
+        else:
+            with new_output(local_copy(url, folder)) as scratch:
+                scratch.write_bytes(data)
+            return None
+    return reason
+
+
+def _fetch(client: httpx.Client, url: str, timeout: float) -> bytes:
+    data, deadline = bytearray(), time.monotonic() + timeout
+    with client.stream("GET", url) as response:
+        response.raise_for_status()
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) > MAX_ROW_BYTES:
+                raise DataError(f"it is over the limit of {MAX_ROW_BYTES // 2**20} MiB")
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout(f"not finished in {timeout:g} s")
+    return bytes(data)
 
 
 if __name__ == "__main__":

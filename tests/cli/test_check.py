@@ -1,12 +1,15 @@
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
 from PIL import Image
 
 from tests.data.samples import jsonl, picture, questions, read, samples, truncated_jpeg
 from vlm_grpo.cli import main
-from vlm_grpo.rewards import Scorer, accuracy_reward
+from vlm_grpo.data import DataArguments, Examples, load_rows
+from vlm_grpo.errors import DataError
+from vlm_grpo.rewards import RewardFlags, Scorer, accuracy_reward
 
 
 @pytest.fixture
@@ -55,7 +58,7 @@ def test_all_faults_are_reported_at_once(check, tmp_path):
     )
     assert status == 1 and "3 faults found" in out
     assert re.search(r"Row 2 of .*t.jsonl.*1 <image> marker.*gone.png.*cut.jpg", out)
-    assert re.search(r"Row 3 of .*`count` cannot read the gold 'red'", out)
+    assert re.search(r"Row 3 of .*`count` can read no gold in 'red'", out)
     assert re.search(r"Row 0 of .*t.jsonl.*same question and images as Row 0 of .*val.jsonl", out)
     assert "Commonest answer: '2', 66.7%" in out
 
@@ -131,94 +134,61 @@ def test_a_prompt_is_measured_with_its_tools(check, tmp_path, tiny_model):
 
 
 @pytest.fixture
-def warnings(check, tmp_path, caplog):
-    """The warnings of `check` on a sheet. It must find no fault, and a run must be told the same."""
+def faults(check, tmp_path):
+    """What `check` says of a sheet's rows. A run must be refused exactly if it says anything."""
 
-    def warnings(text, reward="accuracy", **flags):
+    def faults(text, reward="accuracy", **flags):
         picture(tmp_path / "a.png", (80, 60))
         (path := tmp_path / "t.csv").write_text(text)
         named = [word for name, value in flags.items() for word in (f"--{name}", value)]
-        status, out, _ = check(path, "--reward_funcs", reward, *named)
-        found = re.findall(r"(?m)^  Row .*", out.partition("Warnings")[2])
-        assert status == 0 and out.endswith(" above.\n" if found else "No faults found.\n")
-        caplog.clear()
-        Scorer([reward]).check_golds(read(path, **flags))
-        assert [line.partition(": ")[2] for line in found] == [line.partition(": ")[2] for line in caplog.messages]
+        status, out, err = check(path, "--reward_funcs", reward, *named)
+        found = re.findall(r"(?m)(?:^  |error: )(Row .*)", out + err)
+        assert status == bool(found)
+        data = {name: flags.pop(name) for name in list(flags) if hasattr(DataArguments, name)}
+        with pytest.raises(DataError, match=re.escape(found[0].partition(": ")[2])) if found else nullcontext():
+            Scorer([reward], flags=RewardFlags(**flags)).check_golds(Examples(load_rows(path, **data)))
         return "\n".join(found)
 
-    return warnings
+    return faults
 
 
-def sheet(*golds, column="answer"):
-    return f"image,question,{column}\n" + "".join('a.png,Q,"{}"\n'.format(gold.replace('"', '""')) for gold in golds)
-
-
-def test_accepted_answers_in_one_cell_must_be_a_list(warnings):
-    cells = "NYC|New York", "LA; Los Angeles", "SF\nSan Francisco", "[DC, Washington]", "1,234"
-    assert re.search(
-        r'Row 0 .*and 3 more: .*one answer.*\["NYC", "New York"]', warnings(sheet(*cells, column="answers"))
-    )
-    assert not warnings(sheet('["NYC", "New York"]', '["a; b"]', "[1, 2]", column="answers"))
+def sheet(*golds, column="answer", question="Q"):
+    cells = (gold.replace('"', '""') for gold in golds)
+    return f"image,question,{column}\n" + "".join(f'a.png,{question},"{cell}"\n' for cell in cells)
 
 
 @pytest.mark.parametrize("reward", ["accuracy", "anls"])
-def test_a_list_of_texts_as_the_gold_names_the_flag_that_accepts_each(warnings, reward):
+def test_a_list_of_texts_as_the_gold_names_the_flag_that_accepts_each(faults, reward):
     text = sheet('["NYC", "New York"]', "['a', 'b', 'c']", '["one"]')
-    assert re.search("Row 0 .*and 1 more: .*--answers_column answer", warnings(text, reward))
-    assert not warnings(text, reward, answers_column="answer")
+    assert re.search("Row 0 .*--answers_column answer.* in 2 rows", faults(text, reward))
+    assert not faults(text, reward, answers_column="answer")
 
 
-@pytest.mark.parametrize(
-    ("gold", "words", "remedy"),
-    [
-        ("(10,10),(50,50)", "graded by `math`", "iou"),
-        ("[[0,0,10,10],[20,20,40,40]]", "graded by `math`", "detection"),
-        ('[{"point_2d": [5, 5]}]', "every number must be exact", "point"),
-        ("[10, 20, 30, 40]", "taken for a box", "math"),
-        ("[10, 20, 30, 40]", "taken for a box", "iou"),
-    ],
-)
-def test_numbers_that_may_be_boxes_say_how_they_are_graded(warnings, gold, words, remedy):
-    assert re.search(f"{words}.*`{remedy}`", warnings(sheet(gold)))
-    assert not warnings(sheet(gold), remedy)
-    assert not warnings(sheet(gold).replace("image,", "grader,image,").replace("a.png", f"{remedy},a.png"))
+def test_plain_golds_are_no_fault(faults):
+    long = "The man on the left is holding a red umbrella because it has started to rain"
+    assert not faults(sheet("(1, 2)", "1,000,000,000", "[2018, 2019]", '{"bbox_2d": [1, 1, 9, 9]}', "red, blue", long))
 
 
-def test_a_corner_and_a_size_are_not_graded_as_a_list_in_silence(warnings):
-    assert "graded by `math`" in warnings(sheet("[30, 30, 20, 20]"))
-
-
-def test_plain_golds_get_no_warning(warnings):
-    assert not warnings(sheet("(1, 2)", "1,000,000,000", "[2018, 2019]", '{"bbox_2d": [1, 1, 9, 9]}', "red, blue"))
-
-
-def test_labels_that_are_not_read_or_are_numbers_get_a_warning(warnings):
+def test_labels_that_are_not_read_or_are_numbers_are_refused(faults):
     gold = '[{"bbox": [1, 1, 9, 9], "kind": "dog"}]'
-    assert "Not read: kind" in warnings(sheet(gold), "detection")
-    assert "numbers as labels" in warnings(sheet(gold.replace('"kind": "dog"', '"category_id": 3')), "detection")
-    assert not warnings(sheet(gold.replace("kind", "label"), '[{"bbox": [1, 1, 9, 9]}]', "[]"), "detection")
+    assert "Not read: kind" in faults(sheet(gold), "detection")
+    assert "numbers as labels" in faults(sheet(gold.replace('"kind": "dog"', '"category_id": 3')), "detection")
+    assert not faults(sheet(gold.replace("kind", "label"), '[{"bbox": [1, 1, 9, 9]}]', "[]"), "detection")
 
 
-def test_options_need_a_reward_that_reads_them(warnings):
+def test_options_need_a_reward_that_reads_them(faults):
     text = "question,options,answer\nQ,red|blue,blue\n"
-    assert re.search("`relaxed`, which does not read the row's options.*`choice`", warnings(text, "relaxed"))
-    assert not warnings(text) and not warnings(text, "choice")
+    assert re.search("`relaxed`, which does not read the row's options.*`choice`", faults(text, "relaxed"))
+    assert not faults(text) and not faults(text, "choice")
 
 
-def test_a_row_that_may_have_lost_its_image_gets_a_warning(warnings):
-    assert re.search("Row 0 .*and 1 more: the column image is empty", warnings("image,question,answer\n,Q,1\n,R,2\n"))
-    assert re.search("Row 1 [^,]*, line 3: the column image is empty", warnings(sheet("1") + ",R,2\n"))
-    assert not warnings(sheet("1") + "[],R,2\n")
-    assert "column id is empty" in warnings("id,question,answer\na,Q,1\n,R,2\n", image_pattern="{id}.png")
-    for name in ("chart.svg", "chart.PDF", "chart.heic"):
-        assert "--image_column chart" in warnings(text := f"chart,question,answer\n{name},Q,1\n")
-    assert not warnings(text, image_column="none")
-    assert not warnings("image,source,question,answer\na.png,paper.pdf,Q,1\n")
+@pytest.mark.parametrize("name", ["chart.svg", "chart.PDF", "IMG_1.heic"])
+def test_a_picture_of_a_kind_that_is_not_read_does_not_train_as_text(faults, name):
+    assert "--image_column Abb" in faults(text := f"Abb,question,answer\n{name},Q,1\n")
+    assert not faults(text, image_column="none")
+    assert not faults(f"image,source,question,answer\na.png,{name},Q,1\n")
 
 
-def test_a_run_is_warned_of_golds_that_are_faults_in_check(check, tmp_path, caplog):
-    path = jsonl(tmp_path / "t.jsonl", questions("12,5", "1,234", "$5", "1234.5", "42%", "2018, 2019"))
-    status, out, _ = check(path, "--reward_funcs", "relaxed")
-    assert status == 1 and "3 faults found" in out
-    Scorer(["relaxed"]).check_golds(read(path))
-    assert "and 2 more of the 6 rows tried: the gold '12,5' may not grade as meant" in caplog.text
+def test_a_run_is_refused_for_the_golds_that_check_lists(faults):
+    found = faults(sheet("12,5", "1,234", "$5", "1234.5", "42%", "2018, 2019"), "relaxed")
+    assert re.findall(r"Row (\d)", found) == ["0", "1", "2"]

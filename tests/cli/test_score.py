@@ -85,9 +85,9 @@ def test_headers_match_in_any_case(tmp_path, capsys):
 
 
 def test_golds_that_could_mean_two_things_get_a_warning(tmp_path, caplog):
-    rows = [{"completion": "NYC", "answers": "NYC|New York"}, {"completion": "NYC", "solution": ["NYC", "New York"]}]
+    rows = [{"completion": "NYC", "solution": ["NYC", "New York"]}]
     assert main(["score", jsonl(tmp_path / "rows.jsonl", rows), "--reward", "accuracy"]) == 0
-    assert "read as one answer" in caplog.messages[0] and "rename its column to `answers`" in caplog.messages[1]
+    assert "rename its column to `answers`" in caplog.messages[0]
 
 
 def test_the_judge_gets_the_question_and_the_gold_or_the_user_is_told(tmp_path, capsys, caplog, mock):

@@ -127,6 +127,6 @@ def test_a_stock_row_gets_its_index_as_a_letter_beside_its_own_columns():
 
 def test_a_stock_row_with_its_image_in_another_column_is_refused():
     row = {"prompt": [USER], "image_path": "a.png"}
-    with pytest.raises(DataError, match="image_path seems to hold images.*add an `image` column of None"):
+    with pytest.raises(DataError, match="image_path seems to hold images.*add an empty `image`"):
         read_example(row, 0)
     assert not read_example(row | {"image": None}, 0).images

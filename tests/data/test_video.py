@@ -206,7 +206,7 @@ def test_a_file_that_names_other_files_is_refused(tmp_path, name, text):
 def test_a_path_is_never_read_as_a_protocol(tmp_path):
     with pytest.raises(DataError, match="does not exist"):
         open_video(f"concat:{clip(tmp_path / 'a.ts')}").sample()
-    with pytest.raises(DataError, match="is a URL, and only local files"):
+    with pytest.raises(DataError, match="is a URL, and training fetches none"):
         open_video("nothing://a.mp4").sample()
     assert open_video(clip(tmp_path / "b.ts").rename(tmp_path / "concat:é %d?#.ts")).sample()
     with pytest.raises(DataError, match="is a folder"):

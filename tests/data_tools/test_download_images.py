@@ -6,7 +6,6 @@ import pytest
 from data_tools import download_images
 from tests.data.samples import brief, encoded, jsonl, picture
 from vlm_grpo.data import load_rows
-from vlm_grpo.data.tools import downloads
 from vlm_grpo.errors import DataError
 
 
@@ -53,7 +52,7 @@ def test_loading_fetches_nothing_and_the_tool_fetches_each_url_once(server, tmp_
 
 
 def test_failures_are_named_and_a_second_run_keeps_what_was_fetched(server, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(downloads, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(download_images, "MAX_ROW_BYTES", 1000)
     source = rows_at(server, tmp_path, "/a", "/gone", "/page", "/large")
     flags = ["--dataset_name", source, "--output", str(tmp_path / "out.parquet")]
     with pytest.raises(DataError, match=r"(?s)Row 1.*404.*Row 2.*no format.*Row 3.*over the limit"):

@@ -202,11 +202,9 @@ def test_equal_answers_share_a_class():
     assert rewards.answer_classes(["blue", "(A)", "B", "green"], example) == [0, 1, 0, None]
 
 
-def test_unreadable_golds_are_listed_and_counted():
+def test_unreadable_golds_are_counted():
     golds = ["3", "", r"\frac{1}{", "cat"]
-    rows = [{"solution": gold} for gold in golds]
-    found = [rewards.unreadable_golds(name, rows) for name in ("count", "accuracy", "format", "mine.py:f")]
-    assert found == [[1, 2, 3], [1], [], []]  # under `accuracy`, `text` gets what `math` cannot read
+    assert rewards.accuracy_reward(["3"] * 4, golds) == [1, None, 0, 0]  # `text` gets what `math` cannot read
     metrics = {}
     assert rewards.count_reward(["3"] * 4, golds, log_metric=metrics.__setitem__) == [1, None, None, None]
     assert metrics["grading/count/unreadable_golds"] == 3

@@ -11,12 +11,10 @@ from vlm_grpo.records import Completion, Example, Group, Media, Prompt
 from vlm_grpo.rewards import (
     RewardFlags,
     Scorer,
-    accuracy_index,
     format_reward,
     iou_reward,
     math_reward,
     resolve_reward,
-    score_rollouts,
 )
 from vlm_grpo.rewards.scorer import check_reward_flags
 
@@ -38,7 +36,7 @@ def rollout(index, gold, prompt=CHAT, rendered="", sizes=None, **columns):
 
 def score(funcs, rollouts, texts=None, weights=None, **shared):
     texts = texts or [["1", "2"]] * len(rollouts)
-    return score_rollouts(funcs, weights, rollouts, texts, box_convention="resized", max_completion_length=8, **shared)
+    return Scorer(funcs, weights).score(rollouts, texts, "resized", 8, **shared)
 
 
 def test_totals_are_weighted_and_an_unreadable_gold_leaves_out_only_that_reward():
@@ -128,14 +126,6 @@ def test_rewards_resolve_from_a_name_a_file_or_a_module(tmp_path, monkeypatch):
             resolve_reward(spec)
 
 
-def test_the_accuracy_reward_is_the_first_that_is_not_about_form():
-    def length_penalty(): ...
-
-    assert accuracy_index([format_reward, length_penalty, partial(resolve_reward("overlong")), math_reward]) == 3
-    assert accuracy_index({"tags": resolve_reward("tags"), "math": math_reward}) == 1
-    assert accuracy_index([format_reward]) == 0
-
-
 def test_our_grader_is_the_accuracy_reward_unless_the_flag_names_another(caplog):
     def brevity(**_): ...
 
@@ -174,14 +164,11 @@ def test_a_fault_that_passes_costs_no_reward(caplog):
     assert "ConnectionError: try again" in caplog.text and "those results are used" in caplog.text
 
 
-def test_data_in_which_no_gold_can_be_read_is_refused(caplog):
-    examples = [rollout(at, "a cat").example for at in range(20)]
-    with pytest.raises(DataError, match="`iou` can read no gold in the 20 rows.*'a cat'"):
+def test_every_gold_must_be_read_by_some_grader():
+    examples = [rollout(at, "a cat" if at == 3001 else "[0, 0, 5, 5]").example for at in range(5000)]
+    with pytest.raises(DataError, match="(?s)1 of 5,000 rows.*Row 3001: the reward `iou` can read no gold in 'a cat'"):
         Scorer(["iou", "format"]).check_golds(examples)
-    Scorer(["iou", "format"]).check_golds([*examples, rollout(20, "[0, 0, 1, 1]").example])
-    assert not caplog.text
     Scorer(["iou", "text"]).check_golds(examples)
-    assert "`iou` can read no gold" in caplog.text
 
 
 def test_rewards_that_are_all_none_warn_and_then_stop_the_run(caplog):
@@ -197,23 +184,13 @@ def test_rewards_that_are_all_none_warn_and_then_stop_the_run(caplog):
         scorer.check_rewarded(nothing)
 
 
-def test_boxes_of_a_model_with_unknown_coordinates_are_pixels_with_a_warning(caplog):
-    groups, texts = [rollout(0, "[0, 0, 100, 100]", sizes=[(200, 200)] * 2)], [["[0, 0, 100, 100]", "[0, 0, 500, 500]"]]
-    told = Scorer(["accuracy"], flags=RewardFlags(box_convention="thousandths"))
-    assert told.score(groups, texts, None, 8)[0].right == [False, True]
-    Scorer(["accuracy"]).score([rollout(0, "7")], texts, None, 8)
-    assert not caplog.text
-    assert Scorer(["accuracy"]).score(groups, texts, None, 8)[0].right == [True, False]
-    assert "--box_convention" in caplog.text
-
-
 def test_golds_that_do_not_fit_their_images_are_refused_until_a_flag_explains_them():
     examples = [rollout(0, "[75, 167, 275, 433]", sizes=[(80, 60)] * 2).example]
     with pytest.raises(DataError, match="Row 0.*outside its 80 x 60 image.*--gold_box_convention"):
         Scorer(["accuracy"]).check_golds(examples)
     Scorer(["accuracy"], flags=RewardFlags(gold_box_convention="thousandths")).check_golds(examples)
     golds = ["[0, 0, 81, 60]", "[0.1, 0.1, 0.5, 0.5]", "12,5", "12.5"]
-    faults = Scorer(["accuracy"]).golds.faults([{"solution": gold, "original_size": (80, 60)} for gold in golds])
+    faults = Scorer(["accuracy"]).golds.review([rollout(0, gold, sizes=[(80, 60)] * 2).example for gold in golds]).bad
     assert set(faults) == {1, 2} and "first pixel" in faults[1] and "decimal" in faults[2]
 
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_grpo.cli.audit import Audit, leaks
 from vlm_grpo.cli.output import show
 from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.config.policy import RecipeFlag, SourceFlags
 from vlm_grpo.data.arguments import DataArguments
-from vlm_grpo.data.audit import Audit, leaks
 from vlm_grpo.data.load import scan_eval_sets, scan_train_set
 from vlm_grpo.data.prompts import LimitFlags, PromptFlags, prompt_text
 from vlm_grpo.errors import ConfigError
@@ -91,14 +91,14 @@ def _report(audits: list[Audit], skip_bad_rows: bool) -> tuple[str, int]:
     for audit in audits:
         lines += [f"{audit.name[0].upper()}{audit.name[1:]}: {_rows(audit.rows)}", *_columns(audit), *_summary(audit)]
         lines += _first_prompt(audit) if audit is audits[0] else []
-    warnings = list(dict.fromkeys(each for audit in audits for each in (*audit.warnings, *audit.doubts.messages())))
+    warnings = list(dict.fromkeys(each for audit in audits for each in audit.warnings))
     lines += _section("Warnings; training goes on in spite of them", warnings)
     for audit in audits:
         skipped = skip_bad_rows and len(audit.unusable) < audit.rows
         remedy = "--skip_bad_rows drops them" if skipped else "fix them, or drop them with --skip_bad_rows"
         lines += _section(f"Rows that cannot be used; {remedy}", audit.unusable)
-        lines += _section("Golds that will not grade as meant; fix them, or choose --reward_funcs", audit.gold_faults)
-        faults += len(audit.unusable) * (not skipped) + len(audit.gold_faults)
+        lines += _section("Golds that could mean two things", audit.review.doubt_messages())
+        faults += len(audit.unusable) * (not skipped) + len(audit.review.doubts)
     for audit in audits[1:]:
         leaked = leaks(audits[0], audit)
         lines += _section(f"Training rows that also occur in {audit.name}; remove them from one of the two", leaked)
@@ -135,8 +135,7 @@ def _summary(audit: Audit) -> list[str]:
         lines.append(f"  Multiple choice: {_rows(audit.with_options)}")
     if audit.with_answers:
         lines.append(f"  Several accepted answers: {_rows(audit.with_answers)}")
-    for grader, rows in audit.graders.most_common():
-        lines.append(f"  Graded by `{grader}`: {_rows(rows)}, with golds such as {audit.sample_golds[grader]!r:.60}")
+    lines += [f"  {line}" for line in audit.review.summary()]
     for gold, count in audit.golds.most_common(1):
         share = count / audit.golds.total()
         lines.append(f"  Commonest answer: {gold!r:.80}, {share:.1%} of the rows. Always giving it would score that.")

@@ -17,13 +17,12 @@ from vlm_grpo.data.files import read_file
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.answers import with_answers
 from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS
-from vlm_grpo.data.layouts.columns import ColumnFlags, find_roles
-from vlm_grpo.data.layouts.doubts import answer_doubts
 from vlm_grpo.data.layouts.golds import is_blank
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.rows import RawRow
+from vlm_grpo.data.rows import SHOWN, RawRow, list_faults
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import flag
+from vlm_grpo.records import Example
 from vlm_grpo.rewards import RewardFlags, Scorer
 from vlm_grpo.rewards.attempts import question_text
 from vlm_grpo.rewards.functions import AnswerReward
@@ -53,13 +52,11 @@ def main(argv: list[str]) -> int:
     if scorer.flags.judge_url and args.judge_images:
         raise ConfigError("`score` reads no images. Pass --judge_images false, or use `vlm-grpo eval`.")
     name, (rows, origins) = scorer.accuracy_name, _read_rows(args.file, args.encoding)
-    warnings = _unsplit_answers(rows, origins)
     rows = with_answers(rows, args.gold_format, origins)
     if isinstance(scorer.funcs[name], AnswerReward | JudgeReward):
         is_judge = isinstance(scorer.funcs[name], JudgeReward)
         _require_golds(rows, args.file, is_optional=is_judge)
-        warnings += _unknown_to_the_judge(rows, origins) if is_judge else scorer.golds.warnings(rows, origins)
-        for warning in warnings:
+        for warning in _unknown_to_the_judge(rows, origins) if is_judge else _gold_warnings(scorer, rows, origins):
             logger.warning(printable(warning))
     metrics: dict[str, float] = {}
     extras: dict[str, list[Any]] = {}
@@ -136,9 +133,11 @@ def _unknown_to_the_judge(rows: list[dict[str, Any]], origins: list[str]) -> lis
     ]
 
 
-def _unsplit_answers(rows: list[dict[str, Any]], origins: list[str]) -> list[str]:
-    doubts = [next(answer_doubts(row, find_roles(tuple(row), ColumnFlags())), None) for row in rows]
-    return [f"{_rows_with([it == doubt for it in doubts], origins)}: {doubt}" for doubt in {*doubts} if doubt]
+def _gold_warnings(scorer: Scorer, rows: list[dict[str, Any]], origins: list[str]) -> list[str]:
+    """What would stop a run. Nothing is trained here, so every row is graded all the same."""
+    examples = [Example(at, origins[at], "", columns=row) for at, row in enumerate(rows)]
+    review = scorer.golds.review(examples, needs_golds=False)
+    return review.doubt_messages() + list_faults(review.bad, SHOWN).splitlines()
 
 
 def _rows_with(marks: list[bool], origins: list[str]) -> str:

@@ -1,13 +1,13 @@
 """The flags that say which data to read, and how."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 from vlm_grpo.data.files.text import check_encoding
 from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS
-from vlm_grpo.data.layouts.columns import PATTERN_FIELD
+from vlm_grpo.data.layouts.columns import PATTERN_FIELD, ColumnFlags, flag_name
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import HARMLESS, SCREENS, check_flags, flag
 
@@ -57,10 +57,16 @@ class DataArguments:
         self.image_root = os.fspath(self.image_root) if self.image_root else None
         check_encoding(self.encoding)
         check_flags(self)
-        if self.image_pattern and (self.image_column or not PATTERN_FIELD.search(self.image_pattern)):
-            raise ConfigError("image_pattern needs a column in braces, as in {image_id}.jpg, and no image_column.")
-        if self.video_pattern and (self.video_column or not PATTERN_FIELD.search(self.video_pattern)):
-            raise ConfigError("video_pattern needs a column in braces, as in {video_id}.mp4, and no video_column.")
+        for kind in ("image", "video"):
+            pattern = getattr(self, f"{kind}_pattern")
+            if pattern and (getattr(self, f"{kind}_column") or not PATTERN_FIELD.search(pattern)):
+                raise ConfigError(
+                    f"{kind}_pattern needs a column in braces, as in data/{{id}}.ext, and no {kind}_column."
+                )
+
+    @property
+    def columns(self) -> ColumnFlags:
+        return ColumnFlags(**{role.name: getattr(self, flag_name(role.name)) for role in fields(ColumnFlags)})
 
 
 def _as_list(sources: Any) -> list[str]:

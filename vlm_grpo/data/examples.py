@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,16 +16,17 @@ from vlm_grpo.data.layouts.chat import as_turns, read_turn, unmarked
 from vlm_grpo.data.layouts.choice_golds import SURVEYED_ROWS, GoldFormat
 from vlm_grpo.data.layouts.columns import ColumnFlags, LayoutError, columns_found, filled, find_roles
 from vlm_grpo.data.layouts.golds import as_text, is_blank
-from vlm_grpo.data.layouts.layout import Layout, read_canonical
+from vlm_grpo.data.layouts.layout import Layout
 from vlm_grpo.data.layouts.row_checks import check_limits
-from vlm_grpo.data.layouts.stock import NOT_FOR_REWARDS, read_stock_row
 from vlm_grpo.data.prompts import PromptStyle, build_prompt
-from vlm_grpo.data.rows import ORIGIN, Row, is_canonical
+from vlm_grpo.data.rows import OPTIONAL, ORIGIN, Row, blamed_on, is_canonical
 from vlm_grpo.data.video import Video
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example, Message
 
 LISTS = ("choices", "answers")
+NOT_FOR_REWARDS = ("prompt", "image", "images")  # the trainer passes its own
+IN_MEMORY = Layout(in_memory=True)
 
 
 class Examples:
@@ -54,14 +56,27 @@ class Examples:
         columns = tuple(self.column_names)
         roles = find_roles(columns, ColumnFlags())
         if ORIGIN in columns or not (roles.options or roles.option_series):
-            return Layout()
+            return IN_MEMORY
         golds = choice_golds((self.dataset[index] for index in range(len(self))[:SURVEYED_ROWS]), ColumnFlags())
-        return Layout(gold_format=GoldFormat.surveyed(golds))
+        return replace(IN_MEMORY, gold_format=GoldFormat.surveyed(golds))
+
+    def reward_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each row's position, and the columns that rewards get, with its origin. No image is opened."""
+        rows = self.dataset
+        if _is_plain(rows) and is_canonical(rows.column_names) and ORIGIN in rows.column_names:
+            yield from enumerate(rows.remove_columns([it for it in ("images", *OPTIONAL) if it in rows.column_names]))
+            return
+        is_stored = _is_plain(rows) or isinstance(rows, list)  # making every row on demand may take an epoch's time
+        for index in range(0, len(self), 1 if is_stored else len(self) // SURVEYED_ROWS + 1):
+            with suppress(DataError):  # it is reported where the row is used
+                values = rows[index]
+                own = {ORIGIN: values.get(ORIGIN) or f"Row {index}", "prompt": values.get("prompt")}
+                yield index, _reward_columns(values, self._layout.read(values)) | own
 
     def column(self, name: str) -> list[Any]:
         """One value per row, with no image decoded. `solution` is each row's gold, whichever column holds it."""
         if name == "solution" and not (_is_plain(self.dataset) and is_canonical(self.column_names)):
-            return [_read_row(self.dataset[index], self._layout).solution for index in range(len(self))]
+            return [self._layout.read(self.dataset[index]).solution for index in range(len(self))]
         if name not in self.column_names:
             raise DataError(f"The data has no column {name}. {columns_found(tuple(self.column_names))}")
         if _is_plain(self.dataset):
@@ -71,31 +86,33 @@ class Examples:
 
 def read_example(row: dict[str, Any], index: int, style: PromptStyle | None = None) -> Example:
     """One row, canonical or as stock TRL takes it. Its images are decoded when their pixels are first used."""
-    return _read_example(row, index, style or PromptStyle(), Layout())
+    return _read_example(row, index, style or PromptStyle(), IN_MEMORY)
 
 
-def _read_example(row: dict[str, Any], index: int, style: PromptStyle, layout: Layout) -> Example:
-    origin = row.get(ORIGIN) or f"Row {index}"
-    try:
-        read = _read_row(row, layout)
-        origin += _file_names(read.images + read.videos)
-        check_limits(read)
-        prompt = build_prompt(read, style)
-        images, episode = open_images(read.images, origin), _episode(read, origin)
-    except DataError as error:
-        raise DataError(f"{origin}: {error}") from error
-    problem = unmarked(read.problem, bool(read.videos))
-    if is_canonical(row):
-        columns = {"problem": problem, "solution": read.solution, "worked_answer": read.worked_answer, **read.extras}
-    else:
-        columns = {name: value for name, value in row.items() if name not in NOT_FOR_REWARDS}
-        if read.solution is not None:
-            columns.setdefault("solution", read.solution)
-        if listed := {name: read.extras[name] for name in LISTS if not is_blank(read.extras.get(name))}:
-            is_stock = row.get("prompt") is not None  # its own columns reach the rewards untouched
-            columns = listed | columns if is_stock else columns | listed | {"solution": read.solution}
-    videos = [Video(ref, style.video, origin) for ref in read.videos]
-    return Example(index, origin, prompt, images, problem, read.solution, columns, videos=videos, episode=episode)
+def _read_example(values: dict[str, Any], index: int, style: PromptStyle, layout: Layout) -> Example:
+    origin = values.get(ORIGIN) or f"Row {index}"
+    with blamed_on(origin):
+        row = layout.read(values)
+        if not (row.problem or row.prompt or row.images or row.videos):
+            raise DataError(f"there is no question. Give a `prompt` or a `problem`. {columns_found(tuple(values))}")
+    with blamed_on(origin := origin + _file_names(row.images + row.videos)):
+        check_limits(row)
+        prompt = build_prompt(row, style)
+        images, episode = open_images(row.images, origin), _episode(row, origin)
+    problem, columns = unmarked(row.problem, bool(row.videos)), _reward_columns(values, row)
+    videos = [Video(ref, style.video, origin) for ref in row.videos]
+    return Example(index, origin, prompt, images, problem, row.solution, columns, videos=videos, episode=episode)
+
+
+def _reward_columns(values: dict[str, Any], row: Row) -> dict[str, Any]:
+    if is_canonical(values):
+        problem = unmarked(row.problem, bool(row.videos))
+        return {"problem": problem, "solution": row.solution, "worked_answer": row.worked_answer, **row.extras}
+    own = {name: value for name, value in values.items() if name not in NOT_FOR_REWARDS}
+    read = {name: row.extras[name] for name in LISTS if not is_blank(row.extras.get(name))}
+    gold = {} if row.solution is None else {"solution": row.solution}
+    # The columns of a row that was made for TRL reach the rewards untouched.
+    return own | read | gold if read and values.get("prompt") is None else read | gold | own
 
 
 def _episode(row: Row, origin: str) -> list[Message]:
@@ -122,17 +139,6 @@ def worked_answer(example: Example) -> str | None:
     with suppress(LayoutError):
         return read_gold(columns, roles, reply)[1] or example.solution
     return example.solution
-
-
-def _read_row(values: dict[str, Any], layout: Layout) -> Row:
-    if is_canonical(values):
-        return read_canonical(values) if ORIGIN in values else layout.read(values)
-    if values.get("prompt") is not None:
-        return read_stock_row(values, layout.gold_format)
-    row = layout.read(values)
-    if not (row.problem or row.images or row.videos):
-        raise DataError(f"there is no question. Give a `prompt` or a `problem`. {columns_found(tuple(values))}")
-    return row
 
 
 def _file_names(refs: list[Any]) -> str:

@@ -1,30 +1,22 @@
 """Images as a person sees them: RGB, upright, and on white."""
 
 import io
+import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vlm_grpo.data.layouts.image_refs import locate
 from vlm_grpo.data.lazy_images import LazyImages, Size
 from vlm_grpo.data.limits import MAX_IMAGE_PIXELS, MAX_ROW_PIXELS
+from vlm_grpo.data.rows import blamed_on
 from vlm_grpo.errors import DataError
 
-Transpose = Image.Transpose
-UPRIGHT = {
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
-SIDEWAYS = [UPRIGHT[tag] for tag in (5, 6, 7, 8)]
+SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 PNG_EXIF = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")  # the chunks that can hold a rotation
 
 
@@ -52,18 +44,18 @@ def check_images(refs: list[Any]) -> None:
 def decode_image(ref: Any, at: int = 0) -> Image.Image:
     with _open(ref, at) as image:
         try:
-            image.load()  # first, since the TIFF reader turns the image itself
-            turn = _orientation(image)
-            return to_rgb(image if turn is None else image.transpose(turn))
+            image.load()
+            image = image.copy() if image is ref else image
+            with suppress(Exception):  # a damaged EXIF block does not make the pixels unusable
+                ImageOps.exif_transpose(image, in_place=True)
+            return to_rgb(image)
         except Exception as error:  # Pillow's decoders raise many types
             raise DataError(f"{_name(ref, at)} cannot be decoded ({error}). Replace the file.") from error
 
 
 def _decode_later(refs: list[Any], origin: str, at: int) -> Image.Image:
-    try:
+    with blamed_on(origin):
         return decode_image(refs[at], at)
-    except DataError as error:
-        raise DataError(f"{origin}: {error}") from error
 
 
 def _read_headers(refs: list[Any]) -> tuple[list[Size], dict[int, str]]:
@@ -95,7 +87,16 @@ def upright_size(ref: Any, at: int = 0) -> Size:
         may_turn = image.format != "TIFF" and (
             image.format != "PNG" or not isinstance(ref, dict) or any(map(read_bytes(ref).__contains__, PNG_EXIF))
         )
-        return (image.height, image.width) if may_turn and _orientation(image) in SIDEWAYS else image.size
+        with suppress(Exception):  # as in decoding
+            if may_turn and image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
+                return image.height, image.width
+        return image.size
+
+
+def size_within(size: Size, pixels: int) -> Size:
+    """Scaled down to at most this many pixels. A thin image's short side stops at one."""
+    scale = min(math.sqrt(pixels / (size[0] * size[1])), 1)
+    return min(max(int(size[0] * scale), 1), pixels), min(max(int(size[1] * scale), 1), pixels)
 
 
 def _name(ref: Any, at: int) -> str:
@@ -122,13 +123,6 @@ def _open(ref: Any, at: int) -> AbstractContextManager[Image.Image]:
     if not image.width * image.height:
         raise DataError(f"{name} has no pixels. Replace it.")
     return nullcontext(image) if image is ref else image
-
-
-def _orientation(image: Image.Image) -> Transpose | None:
-    try:
-        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # a damaged EXIF block does not make the pixels unusable
-        return None
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

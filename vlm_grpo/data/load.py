@@ -10,9 +10,9 @@ from datasets import Dataset
 
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.files.sources import Shard, find_shards, split_source
-from vlm_grpo.data.layouts.columns import ColumnFlags
 from vlm_grpo.data.reading import Reading, Settings
-from vlm_grpo.data.screening import drop_rows, missing_files, refuse_faults, stored_faults, undecodable_rows
+from vlm_grpo.data.rows import refuse_faults
+from vlm_grpo.data.screening import drop_rows, missing_files, stored_faults, undecodable_rows
 from vlm_grpo.data.store.cache import FAULT, cached_notes, cached_rows
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.terminal import printable
@@ -75,22 +75,9 @@ def _scan(shards: list[Shard], args: DataArguments, flags_must_apply: bool, warn
     root = args.image_root and os.path.expanduser(args.image_root)
     if root and not os.path.isdir(root):
         raise ConfigError(f"--image_root {root} is not a folder. Give the one that the image paths start from.")
-    flags = ColumnFlags(
-        args.image_column,
-        args.problem_column,
-        args.solution_column,
-        args.options_column,
-        args.answers_column,
-        args.image_pattern,
-        args.video_column,
-        args.video_pattern,
-    )
-    rows = cached_rows(
-        Reading(
-            shards, Settings(flags, root and os.path.abspath(root), args.encoding, args.gold_format, flags_must_apply)
-        )
-    )
-    for warning in cached_notes(rows)["warnings"] if warn else ():
+    settings = Settings(args.columns, root and os.path.abspath(root), args.encoding, args.gold_format, flags_must_apply)
+    rows = cached_rows(Reading(shards, settings))
+    for warning in dict.fromkeys(cached_notes(rows)["warnings"]) if warn else ():
         logger.warning(printable(warning))
     if not len(rows):
         raise DataError(f"{', '.join(shard.name for shard in shards[:5])} holds no rows. Check the path and the split.")

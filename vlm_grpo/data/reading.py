@@ -1,31 +1,36 @@
 """The rows of some shards in the canonical layout, each with its origin and what is wrong with it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.data.files.formats import TABLE, TEXT, WORKBOOK, blamed_on, file_format
+from vlm_grpo.data.files.formats import TABLE, WORKBOOK, file_format, reading
 from vlm_grpo.data.files.sources import Shard
-from vlm_grpo.data.files.text import guess_encoding, guess_warning
 from vlm_grpo.data.layouts.answers import choice_golds
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, LayoutError, columns_found, filled, find_column, find_roles
-from vlm_grpo.data.layouts.doubts import row_doubts
+from vlm_grpo.data.layouts.columns import (
+    NONE,
+    ColumnFlags,
+    LayoutError,
+    columns_found,
+    filled,
+    find_column,
+    find_roles,
+    flag_name,
+)
 from vlm_grpo.data.layouts.layout import Layout, question_cells
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults, embedded_bytes, row_texts
 from vlm_grpo.data.layouts.video_columns import video_cells
 from vlm_grpo.data.layouts.video_refs import looks_like_video
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
-from vlm_grpo.data.rows import RawRow, Row, is_canonical
+from vlm_grpo.data.rows import RawRow, Row, blamed_on, is_canonical
 from vlm_grpo.errors import DataError
 
 FIRST_ROWS = 1000  # the rows whose columns say what a file holds
 FIRST_BYTES = 8 * 2**20
-MOST_DOUBTS = 20
 
 
 @dataclass(frozen=True)
@@ -53,32 +58,18 @@ class Reading:
     def __init__(self, shards: list[Shard], settings: Settings) -> None:
         self.shards, self.settings = shards, settings
         self.notes: dict[str, Any] = {"warnings": [shard.warning for shard in shards if shard.warning], "columns": {}}
-        self._doubts: Counter[str] = Counter()  # the rows that have each
-        self._first_with: dict[str, str] = {}  # by doubt, a row's origin
-        self._guesses: dict[Path, str] = {}
         named = settings.flags.columns().items()
-        self._named = [(f"--{role}{'_column' * ('_' not in role)}", name) for role, names in named for name in names]
+        self._named = [(f"--{flag_name(role)}", name) for role, names in named for name in names]
 
     def __iter__(self) -> Iterator[ReadRow]:
         self._check_flags()
         for shard in self.shards:
             yield from self._read_shard(shard)
-        for doubt, rows in self._doubts.most_common(MOST_DOUBTS):
-            more = f", and {rows - 1:,} more" * (rows > 1)
-            self.notes["warnings"].append(f"{self._first_with[doubt]}{more}: {doubt}")
 
     def _raw_rows(self, shard: Shard) -> Iterator[RawRow]:
-        with blamed_on(shard.name):
-            yield from shard.rows(frozenset(plain_name(name) for _, name in self._named), self._encoding(shard))
-
-    def _encoding(self, shard: Shard) -> str | None:
-        path = shard.content
-        if self.settings.encoding or not isinstance(path, Path) or file_format(path) not in TEXT:
-            return self.settings.encoding
-        if path not in self._guesses:
-            self._guesses[path] = guess_encoding(path)
-            self.notes["warnings"] += filter(None, [guess_warning(shard.name, self._guesses[path])])
-        return self._guesses[path]
+        named, warnings = frozenset(plain_name(name) for _, name in self._named), self.notes["warnings"]
+        with reading(shard.name):
+            yield from shard.rows(named, self.settings.encoding, lambda text: warnings.append(f"{shard.name} {text}"))
 
     def _check_flags(self) -> None:
         missing = self._named if self.settings.flags_must_apply else []
@@ -106,15 +97,11 @@ class Reading:
             gold_format = GoldFormat.surveyed(golds, has_types=not is_table)
         has_images = bool(roles.image or roles.image_series or flags.image_pattern)
         has_videos = bool(flags.video_pattern) or any(filled(raw.values, roles.video) for raw in first)
-        layout = Layout(flags, folders, has_images, gold_format, has_videos)
+        layout = Layout(flags, folders, has_images, has_videos, gold_format)
         self.notes["columns"][shard.name] = _roles_played([raw.values for raw in first], columns, flags)
         for number, raw in enumerate(chain(first, rest)):
             origin = f"Row {number} of {shard.name}" + (f", line {raw.line}" if raw.line else "")
-            read = _read_row(raw, layout, origin, needs_gold)
-            for doubt in () if read.fault else row_doubts(raw.values, read.row, flags):
-                self._doubts[doubt] += 1
-                self._first_with.setdefault(doubt, origin)
-            yield read
+            yield _read_row(raw, layout, origin, needs_gold)
 
 
 def _first_rows(rows: Iterator[RawRow]) -> tuple[list[RawRow], tuple[str, ...]]:

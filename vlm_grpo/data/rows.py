@@ -1,11 +1,14 @@
 """A row before and after its layout is known, and the columns in which the second is stored."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlm_grpo.errors import DataError
 from vlm_grpo.records import Message
+from vlm_grpo.terminal import printable
 
 ImageRef = dict[str, Any]
 """An image that is not decoded yet, as `datasets` stores one: `bytes` or `path`."""
@@ -13,6 +16,10 @@ ImageRef = dict[str, Any]
 VideoRef = dict[str, Any]
 """A video that is not decoded yet: a file's `bytes` or `path`, or `frames` as ImageRefs, with their `fps` if known."""
 
+Faults = dict[int, str]
+"""A whole message for each bad row, by its position."""
+
+SHOWN = 20  # of them
 ORIGIN = "_origin"
 CANONICAL = ("images", "problem", "solution", "worked_answer", "history", "prompt")
 OPTIONAL = ("videos", "tool_turns", "tool_images")  # stored only if some row has them
@@ -73,3 +80,25 @@ class Row:
         """Every image, frame and video file that is not a Pillow image."""
         videos = (ref for video in self.videos for ref in video["frames"] or [video])
         return [ref for ref in (*self.images, *self.tool_images, *videos) if isinstance(ref, dict)]
+
+
+@contextmanager
+def blamed_on(origin: str) -> Iterator[None]:
+    """Put the name of the row, or of the file, before what is wrong with it."""
+    try:
+        yield
+    except DataError as error:
+        raise type(error)(f"{origin}: {error}") from error
+
+
+def refuse_faults(faults: Faults, rows: int) -> None:
+    if faults:
+        raise DataError(
+            f"{len(faults):,} of {rows:,} rows cannot be used:\n{list_faults(faults, SHOWN)}\n"
+            "Fix them (`vlm-grpo check` lists every fault), or drop them with --skip_bad_rows."
+        )
+
+
+def list_faults(faults: Faults, most: int | None = None) -> str:
+    lines = [f"  {printable(faults[index])}" for index in sorted(faults)[:most]]
+    return "\n".join(lines + [f"  ... and {len(faults) - len(lines):,} more"] * (len(lines) < len(faults)))

@@ -7,6 +7,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
@@ -16,23 +17,17 @@ from tqdm import tqdm
 
 from vlm_grpo.data.examples import Examples
 from vlm_grpo.data.layouts.image_refs import find_file, locate
-from vlm_grpo.data.layouts.video_refs import locate_video
 from vlm_grpo.data.prompts import PromptStyle
-from vlm_grpo.data.rows import ORIGIN
-from vlm_grpo.data.store.cache import FAULT, OPTIONAL_FEATURES, cache_entry
+from vlm_grpo.data.rows import ORIGIN, SHOWN, Faults, list_faults
+from vlm_grpo.data.store.cache import FAULT, FEATURES, OPTIONAL_FEATURES, cache_entry
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example
-from vlm_grpo.terminal import printable
 
 if TYPE_CHECKING:
     from vlm_grpo.distributed.ranks import Ranks
 
-Faults = dict[int, str]
-"""A whole message for each bad row, by its position."""
-
 Seen = TypeVar("Seen")
 
-SHOWN = 20
 THREADS = min(8, os.cpu_count() or 1)  # Pillow decodes without the GIL
 
 
@@ -46,10 +41,10 @@ def missing_files(rows: Dataset) -> Faults:
     """Looked for at every start, since media files come and go while the data file stays the same."""
     faults: Faults = {}
     missing: Counter[int] = Counter()
-    for index, path, find in _media_paths(rows):
+    for index, path, kind in media_paths(rows):
         try:
             if missing[index] < SHOWN:  # a row may list thousands of frames
-                find(path)
+                locate(path, kind)
         except DataError as error:
             missing[index] += 1
             faults[index] = (
@@ -61,7 +56,7 @@ def missing_files(rows: Dataset) -> Faults:
 def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
     """One rank decodes and the others read its verdict, which holds until a media file changes."""
     files = hashlib.sha256()
-    for _, path, _ in _media_paths(rows):
+    for _, path, _ in media_paths(rows):
         stat = os.stat(found) if (found := find_file(path)) else None
         files.update(repr(stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
     with cache_entry((rows.cache_files, files.hexdigest())) as (folder, scratch):
@@ -73,32 +68,23 @@ def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
     return dict(json.loads((folder / "faults.json").read_text()))
 
 
-def image_paths(rows: Dataset) -> Iterator[tuple[int, str]]:
-    """Each image that is a file, with its row. No embedded image is touched."""
-    return _paths(rows.data["images"])
+def media_paths(rows: Dataset) -> Iterator[tuple[int, str, str]]:
+    """Each image, frame and video that is a file: its row, its path and its kind. No embedded one is touched."""
+    features, kinds = {**FEATURES, **OPTIONAL_FEATURES}, {"images": "image", "tool_images": "image", "videos": "video"}
+    for name in (name for name in kinds if rows.features.get(name) == features[name]):
+        start = 0
+        for chunk in rows.data[name].chunks:
+            refs, owners = chunk.flatten(), pc.add(pc.list_parent_indices(chunk), start)
+            yield from _paths(refs, owners, kinds[name])
+            if name == "videos":
+                frames = refs.field("frames")
+                yield from _paths(frames.flatten(), owners.take(pc.list_parent_indices(frames)), "image")
+            start += len(chunk)
 
 
-def _media_paths(rows: Dataset) -> Iterator[tuple[int, str, Callable[[str], str]]]:
-    """Each file of any kind, with its row and the function that finds it or says why not."""
-    yield from ((index, path, locate) for index, path in image_paths(rows))
-    stored = {name for name, feature in OPTIONAL_FEATURES.items() if rows.features.get(name) == feature}
-    if "tool_images" in stored:
-        yield from ((index, path, locate) for index, path in _paths(rows.data["tool_images"]))
-    if "videos" in stored:
-        yield from ((index, path, locate_video) for index, path in _paths(rows.data["videos"]))
-        yield from ((index, path, locate) for index, path in _paths(rows.data["videos"], inner="frames"))
-
-
-def _paths(column: pa.ChunkedArray, inner: str | None = None) -> Iterator[tuple[int, str]]:
-    start = 0
-    for chunk in column.chunks:
-        refs, owners = chunk.flatten(), pc.list_parent_indices(chunk)
-        if inner:
-            refs, owners = refs.field(inner).flatten(), owners.take(pc.list_parent_indices(refs.field(inner)))
-        is_file = pc.and_(refs.field("bytes").is_null(), refs.field("path").is_valid())
-        rows = (start + owner for owner in owners.filter(is_file).to_pylist())
-        yield from zip(rows, refs.field("path").filter(is_file).to_pylist(), strict=True)
-        start += len(chunk)
+def _paths(refs: pa.StructArray, owners: pa.Array, kind: str) -> Iterator[tuple[int, str, str]]:
+    is_file = pc.and_(refs.field("bytes").is_null(), refs.field("path").is_valid())
+    return zip(owners.filter(is_file).to_pylist(), refs.field("path").filter(is_file).to_pylist(), repeat(kind))
 
 
 def decode_rows(
@@ -148,17 +134,14 @@ def drop_bad_rows(
     indices = range(ranks.rank, len(dataset), ranks.size) if ranks else range(len(dataset))
     faults = []
     for index, result in decode_rows(Examples(dataset, style), indices, "Checking rows", decodable):
-        if fault := str(result) if isinstance(result, DataError) else failed_check(check, result):
-            faults.append((index, fault))
+        if isinstance(result, DataError):
+            faults.append((index, str(result)))
+            continue
+        try:
+            check(result)
+        except DataError as error:
+            faults.append((index, str(error) if result.origin in str(error) else f"{result.origin}: {error}"))
     return drop_rows(dataset, dict(ranks.concat(faults) if ranks else faults))
-
-
-def failed_check(check: Callable[[Example], object], example: Example) -> str | None:
-    try:
-        check(example)
-    except DataError as error:
-        return str(error) if example.origin in str(error) else f"{example.origin}: {error}"
-    return None
 
 
 def drop_rows(dataset: Any, faults: Faults) -> Any:
@@ -171,19 +154,6 @@ def drop_rows(dataset: Any, faults: Faults) -> Any:
     kept = [index for index in range(len(dataset)) if index not in faults]
     # In memory, or ranks would race to write one index file.
     return dataset.select(kept, keep_in_memory=True) if isinstance(dataset, Dataset) else [dataset[i] for i in kept]
-
-
-def refuse_faults(faults: Faults, rows: int) -> None:
-    if faults:
-        raise DataError(
-            f"{len(faults):,} of {rows:,} rows cannot be used:\n{list_faults(faults, SHOWN)}\n"
-            "Fix them (`vlm-grpo check` lists every fault), or drop them with --skip_bad_rows."
-        )
-
-
-def list_faults(faults: Faults, most: int | None = None) -> str:
-    lines = [f"  {printable(faults[index])}" for index in sorted(faults)[:most]]
-    return "\n".join(lines + [f"  ... and {len(faults) - len(lines):,} more"] * (len(lines) < len(faults)))
 
 
 def is_main_process() -> bool:

@@ -1,12 +1,11 @@
 """TRL's keyword arguments, turned into one record per completion."""
 
-import ast
-import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_grpo.data.layouts.golds import as_value, is_blank
+from vlm_grpo.data.layouts.options import parse_options
 from vlm_grpo.errors import DataError
 
 
@@ -41,30 +40,12 @@ def completion_text(completion: Any) -> str:
 
 
 def read_choices(columns: dict[str, Any]) -> tuple[str, ...]:
-    """The options' texts in letter order, from a list, a letter-to-text mapping, or either written as a string."""
-    choices = next((columns[name] for name in ("choices", "options") if columns.get(name) is not None), ())
-    if isinstance(choices, str):
-        choices = _literal(choices)
-    if isinstance(choices, dict):
-        choices = choices.get("text") or [choices[letter] for letter in sorted(choices) if choices[letter] is not None]
-    return tuple(map(str, choices)) if hasattr(choices, "__iter__") else ()
-
-
-def read_answers(columns: dict[str, Any]) -> tuple[Any, ...]:
-    """The accepted answers, with repeats: from a list of texts or of VQAv2's records, or one written as a string."""
-    answers: Any = columns.get("answers")
-    answers = answers.tolist() if hasattr(answers, "tolist") else answers
-    if isinstance(answers, str) and answers.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError):
-                answers = parse(answers)
-                break
-    if isinstance(answers, dict):  # SQuAD's form, or a list of records as `datasets` stores it
-        answers = answers.get("answer") or answers.get("text")
-    if not isinstance(answers, list | tuple) or is_box(answers):
-        answers = [answers]
-    answers = [item.get("answer", item) if isinstance(item, dict) else item for item in answers]
-    return tuple(item for item in answers if item is not None)
+    """The options' texts in letter order. TRL's trainer passes a column as the data has it."""
+    for name in ("choices", "options"):
+        with suppress(DataError):  # it holds something else
+            if not is_blank(value := as_value(columns.get(name))):
+                return tuple(parse_options(name, value).values())
+    return ()
 
 
 def question_text(columns: dict[str, Any]) -> str:
@@ -75,19 +56,6 @@ def question_text(columns: dict[str, Any]) -> str:
     if isinstance(prompt, list):
         prompt = [turn for turn in prompt if isinstance(turn, dict) and turn.get("role") == "user"]
     return _content(_last_turn(prompt))
-
-
-def is_box(items: Any) -> bool:
-    """Four numbers that are two corners are one answer, not four."""
-    is_numbers = len(items) == 4 and all(isinstance(item, int | float) for item in items)
-    return is_numbers and items[0] < items[2] and items[1] < items[3]
-
-
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text) if re.match(r"\s*[\[{]", text) else text.splitlines() if "\n" in text else ()
-    except (ValueError, SyntaxError):
-        raise DataError(f"`choices` is {text[:80]!r}. Give it as a list of the options' texts.") from None
 
 
 def _last_turn(turns: Any) -> dict[str, Any]:

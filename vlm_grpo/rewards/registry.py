@@ -71,10 +71,9 @@ def named_functions(funcs: Iterable[Reward]) -> dict[str, RewardFunction]:
 
 
 def built_in(func: Any) -> BuiltIn | None:
-    """Our reward that `func` is, names or wraps in a partial."""
+    """Our reward that `func` is, or wraps in a partial."""
     while isinstance(func, partial):
         func = func.func
-    func = REWARDS.get(func) if isinstance(func, str) else func
     return func if isinstance(func, BuiltIn) else None
 
 
@@ -82,11 +81,10 @@ def bound_keywords(func: RewardFunction) -> dict[str, Any]:
     return func.keywords if isinstance(func, partial) else {}
 
 
-def accuracy_index(funcs: Iterable[Any] | Mapping[str, Any]) -> int:
+def accuracy_index(funcs: Mapping[str, RewardFunction]) -> int:
     """Which reward says whether an answer is right: our first grader, or else the likeliest of the user's own."""
-    named = funcs.items() if isinstance(funcs, Mapping) else ((func, func) for func in funcs)
-    ranks = [_rank(_name(name), func) for name, func in named]
-    return ranks.index(min(ranks)) if ranks else 0
+    ranks = [_rank(name, func) for name, func in funcs.items()]
+    return ranks.index(min(ranks))
 
 
 def _rank(name: str, func: Any) -> int:
@@ -99,7 +97,7 @@ def _rank(name: str, func: Any) -> int:
 def _name(func: Any) -> str:
     while isinstance(func, partial):
         func = func.func
-    return func.rpartition(":")[2] if isinstance(func, str) else getattr(func, "__name__", type(func).__name__)
+    return getattr(func, "__name__", type(func).__name__)
 
 
 def load_callable(spec: str, kind: str) -> Callable[..., Any]:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from vlm_grpo.errors import ConfigError, RewardError
+from vlm_grpo.data.rows import refuse_faults
+from vlm_grpo.errors import ConfigError, DataError, RewardError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Group, ScoredGroup
 from vlm_grpo.rewards.calling import RewardCall, call_rewards, unlogged
@@ -74,12 +75,6 @@ class Scorer:
         origins = [group.example.origin for group, own in pairs for _ in own]
         if not rows:
             return []
-        if box_convention is None and self.flags.box_convention is None:
-            for name in self.golds.without_convention([group.example for group in groups]):
-                self._warn_once(
-                    f"It is not known in which coordinates this model writes boxes, so `{name}` takes them as "
-                    "pixels of the original image. Confirm or change that with --box_convention."
-                )
         thresholds = [threshold for group, own in pairs for threshold in [self._threshold(group)] * len(own)]
         rewards = self.score_rows(rows, origins, box_convention, max_completion_length, thresholds, **hooks)
         scored, start = [], 0
@@ -125,16 +120,14 @@ class Scorer:
         return {name: rewards[name] for name in self.funcs}
 
     def check_golds(self, examples: Any) -> None:
-        """Before a run, refuse a sequence of `Example`s whose golds give no reward, and a judge that is not there."""
+        """Before a run, refuse `Example`s with a gold that will not grade as meant, and a judge that is not there."""
         if not any(self.weights):
             self._warn_once("Every reward weight is 0, so the rewards teach the model nothing. Check reward_weights.")
         self.connect_judges()
-        if self.flags.judge_url and not self._judges:
-            self._warn_once(
-                "judge_url has no effect, because `judge` is not one of the rewards. Add it to reward_funcs."
-            )
-        for message in self.golds.check(examples):
-            self._warn_once(message)
+        review = self.golds.review(examples)
+        if doubts := review.doubt_messages():
+            raise DataError("\n".join(doubts))
+        refuse_faults(review.bad, len(examples))
 
     def connect_judges(self) -> None:
         for flags in self._judges:
@@ -192,20 +185,6 @@ def check_reward_flags(rewards: Sequence[Any], flags: Any) -> None:
         is_known = flags.accuracy_reward is not None and len(funcs) == len(rewards)
         scorer = Scorer(funcs, flags=flags if is_known else replace(flags, accuracy_reward=next(iter(funcs))))
         scorer.connect_judges()
-
-
-def score_rollouts(
-    funcs: dict[str, RewardFunction],
-    weights: Sequence[float] | None,
-    rollouts: Sequence[Group],
-    texts: Sequence[list[str]],
-    *,
-    box_convention: str,
-    max_completion_length: int | None,
-    **shared_kwargs: Any,
-) -> list[ScoredGroup]:
-    """`Scorer.score`, for a single batch."""
-    return Scorer(funcs, weights).score(rollouts, texts, box_convention, max_completion_length, **shared_kwargs)
 
 
 def _final_texts(group: Group, texts: list[str]) -> list[str]:

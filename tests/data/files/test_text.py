@@ -109,7 +109,7 @@ BROKEN = {
     "cut.json": (json.dumps(OBJECTS, indent=1)[:-1], "not closed"),
     "typo.json": ('[\n{"question": "Q",\n"answer" 1}]', "not JSON at line 3"),
     "fraction.json": ('[{"question": "Q", "answer": 1/2\n}]', "not JSON at line 1"),
-    "deep.json": ("[" * 100_000, "not closed"),
+    "deep.json": ("[" * 100_000 + "]" * 100_000, "nested over 32 deep"),
     "half.jsonl": ('{"question": "\\ud83d", "answer": 1}', "half of a character"),
     "pointer.json": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cut.parquet": (b"PAR1 and no more", "cut.parquet: it cannot be read"),
@@ -150,7 +150,6 @@ def test_a_streamed_array_equals_the_array_read_whole(save, tmp_path, monkeypatc
     save("a.json", text.replace("\n },", "\n }, // more"))
     read = list(read_file(str(tmp_path / "a.json")))
     assert [row.values for row in read] == rows
-    assert [row.line for row in read] == [at for at, line in enumerate(text.split("\n"), 1) if line == " {"]
 
 
 @pytest.mark.parametrize(
@@ -186,9 +185,9 @@ def test_guessing_takes_less_memory_than_the_file(save, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "EVIDENCE_BYTES", 2**17)
     save("small.csv", "Où?,1\n" * 9)
     save("a.csv", "Où?,1\n" * 2**20)
-    text_files.guess_encoding(tmp_path / "small.csv")  # loads chardet's models
+    text_files.guess_encoding(tmp_path / "small.csv", print)  # loads chardet's models
     tracemalloc.start()
-    guess, peak = text_files.guess_encoding(tmp_path / "a.csv"), tracemalloc.get_traced_memory()[1]
+    guess, peak = text_files.guess_encoding(tmp_path / "a.csv", print), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert guess == "utf-8" and peak < 2**22
 

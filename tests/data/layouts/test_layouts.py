@@ -147,7 +147,7 @@ def test_images_can_be_named_by_a_pattern_a_nested_field_or_a_second_column(writ
         ({"problem": "<video>What happens?", "videos": []}, "has <video>, and the row has no video"),
         ({"image": "a.png", "audios": ["a.wav"]}, "audio in the column audios"),
         ({"scan": "b.png"}, "the column scan seems to hold images"),
-        ({"problem": "What is in <image 1>?"}, "has '<image 1>', and the row has no image"),
+        ({"problem": "What is in <image 1>?"}, "has <image 1>, and the row has no image"),
         ({"problem": "What is ![](a.png) of?"}, "and the row has no image"),
         ({"answer": "\frac{1}{2}"}, r"where \\frac was meant. Write each backslash twice"),
         ({"problem": "What is 2 \times 3?"}, r"where \\times was meant"),

@@ -160,29 +160,23 @@ def test_a_row_whose_video_cannot_be_used_is_a_fault(write, row, message):
 
 
 @pytest.mark.parametrize(
-    ("row", "warning", "remedy"),
+    ("row", "message", "remedy"),
     [
-        ({"video_id": "a"}, "--video_pattern with the file's path, such as 'clips/{video_id}.mp4'", "{video_id}.mp4"),
-        ({"videoID": "a", "image": "a.png"}, "the column videoID seems to name a video", "{videoID}.mp4"),
-        ({"video": "a.mp4", "image": "a.png"}, "Pass --video_column video,", "video"),
-        ({"problem": "Watch <video> and say why.", "id": "a"}, "has <video>, which stays text", "{id}.mp4"),
-        ({"problem": "Explain HTML's <video>", "id": "a"}, "has <video>, which stays text", "{id}.mp4"),
+        ({"video_id": "a"}, "--video_pattern, as in 'videos/{video_id}.mp4'", "{video_id}.mp4"),
+        ({"videoID": "a"}, "the column videoID .* shows that the row has its video", "{videoID}.mp4"),
+        ({"problem": "Watch <video> and say why.", "id": "a"}, "has <video>, and the row has no video", "{id}.mp4"),
     ],
 )
-def test_a_video_that_may_have_been_missed_is_warned_of_until_a_flag_settles_it(write, capsys, row, warning, remedy):
-    path = write(PLAIN | row)
-    flag = "video_pattern" if "{" in remedy else "video_column"
-    for flags in ([], ["--video_column", "none"], [f"--{flag}", remedy]):
-        assert main(["check", "--dataset_name", path, *flags]) == 0
-        report = capsys.readouterr().out
-        assert (warning in report, "Sampled frames" in report) == (not flags, remedy in flags)
+def test_a_row_about_a_video_that_was_not_found_is_refused_until_a_flag_settles_it(write, row, message, remedy):
+    with pytest.raises(DataError, match=message):
+        read(path := write(PLAIN | row))
+    assert frames(read(path, video_column="none")[0]) == []
+    assert frames(read(path, **{"video_pattern" if "{" in remedy else "video_column": remedy})[0]) == [[0, 1, 2, 3]]
 
 
-def test_times_beside_a_video_are_warned_of_since_they_may_be_a_cut_or_a_label(write, capsys):
-    for times, is_warned in (({"start_time": 0}, True), ({"label_start_time": 0, "video_end": ""}, False)):
-        assert main(["check", "--dataset_name", write({"video": "a.mp4", **PLAIN, **times})]) == 0
-        assert ("the whole video is used" in capsys.readouterr().out) == is_warned
-    assert read(write({"image": "a.png", "video_start": 1, **PLAIN}))
+def test_an_id_beside_a_frame_and_the_html_tag_are_no_video(write):
+    rows = {"video_id": "a", "image": "a.png"}, {"problem": "Explain HTML's <video>"}, {"problem": "The <video> tag?"}
+    assert [len(example.videos) for example in read(write(*(PLAIN | row for row in rows)))] == [0, 0, 0]
 
 
 def test_a_damaged_clip_is_listed_by_check_and_dropped_until_it_is_replaced(write, tmp_path, capsys):
@@ -210,7 +204,7 @@ def test_data_sets_made_in_memory_take_videos(write, tmp_path):
         example = Examples(rows, PromptStyle("", ""))[0]
         assert (marked(example), frames(example), most_videos(rows)) == ("[video]Why?", [[0, 1, 2, 3]], 1)
     assert most_videos(table.to_iterable_dataset()) > 0 == most_videos(table.select_columns("prompt"))
-    with pytest.raises(DataError, match="only `video` or `videos` is read"):
+    with pytest.raises(DataError, match="rename the column to `video`"):
         read_example({"prompt": "Why?", "video_path": path}, 0)
     with pytest.raises(DataError, match="only whole videos are read"):
         read_example({"prompt": "Why?", "video": path, "video_start": 1}, 0)

@@ -1,6 +1,6 @@
 import pytest
 
-from vlm_grpo.rewards.graders.accuracy import gold_warning, pick_grader
+from vlm_grpo.rewards.graders.accuracy import gold_fault, pick_grader
 
 FORMS = {
     "label": ["2019", "18-29", "2019/20", "10 - 20 %", r"10\%-20\%", "(0-14)", "1.5 to 2.5 kg", "7:05", "23:59:59"],
@@ -23,12 +23,11 @@ def test_the_form_of_a_gold_picks_its_grader(grader):
         ("Round it", ["0.30000000000000004", "0.3333333333"]),
         ("`answers` column", ["3 or 4", "cat or kitten"]),
         ("missing value", ["N/A", "nan", "#DIV/0!"]),
-        ("word for word", ["The man on the left is holding a red umbrella because it has started to rain"]),
     ],
 )
 def test_a_gold_that_will_not_grade_as_meant_gets_advice(advice, golds):
     for gold in golds:
-        assert advice in (gold_warning(gold, pick_grader({"solution": gold})) or ""), gold
+        assert advice in (gold_fault(gold, pick_grader({"solution": gold})) or ""), gold
 
 
 def test_ordinary_golds_get_no_warning():
@@ -44,4 +43,4 @@ def test_ordinary_golds_get_no_warning():
         "5 or more",
         "none",
     ]:
-        assert gold_warning(gold, pick_grader({"solution": gold})) is None, gold
+        assert gold_fault(gold, pick_grader({"solution": gold})) is None, gold

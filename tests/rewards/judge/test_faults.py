@@ -48,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mock(monkeypatch):
-    monkeypatch.setattr(judge_server, "_servers", {})
+    judge_server.shared_server.cache_clear()
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.listing, server.models = f"http://127.0.0.1:{server.server_port}/v1", 200, ["only"]

@@ -1,4 +1,4 @@
-"""The one row reader: a file of any known format, as raw rows."""
+"""A file of any known format, as raw rows."""
 
 import logging
 import shutil
@@ -11,10 +11,11 @@ from pathlib import Path
 
 from vlm_grpo.data.files.json_rows import read_json
 from vlm_grpo.data.files.tables import read_table
-from vlm_grpo.data.files.text import check_encoding, guess_encoding, guess_warning, open_text
+from vlm_grpo.data.files.text import Warn, check_encoding, guess_encoding, open_text
 from vlm_grpo.data.files.workbook import read_workbook
 from vlm_grpo.data.rows import RawRow
 from vlm_grpo.errors import DataError
+from vlm_grpo.terminal import printable
 
 JSON, TABLE, PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
 FORMATS = (*JSON, *TABLE, *PARQUET, ".arrow")
@@ -32,24 +33,22 @@ def read_file(name: str, encoding: str | None = None) -> Iterator[RawRow]:
     """`-` is standard input. That, a pipe and a file of no known format are read as JSON Lines."""
     check_encoding(encoding)
     path = Path(name).expanduser()
-    with blamed_on(name), tempfile.NamedTemporaryFile(suffix=".jsonl") as copy:
+    with reading(name), tempfile.NamedTemporaryFile(suffix=".jsonl") as copy:
         if not (path.is_file() and file_format(path) in (*FORMATS, *WORKBOOK)):  # the readers need to seek
             with nullcontext(sys.stdin.buffer) if name == "-" else path.open("rb") as source:
                 shutil.copyfileobj(source, copy)
             copy.flush()
             path = Path(copy.name)
-        if not encoding and file_format(path) in TEXT:
-            encoding = guess_encoding(path)
-            if warning := guess_warning(name, encoding):
-                logger.warning(warning)
-        yield from read_path(path, frozenset(), encoding)
+        yield from read_path(path, frozenset(), encoding, lambda text: logger.warning(printable(f"{name} {text}")))
 
 
-def read_path(path: Path, named: frozenset[str], encoding: str | None, sheet: str | None = None) -> Iterator[RawRow]:
+def read_path(
+    path: Path, named: frozenset[str], encoding: str | None, warn: Warn, sheet: str | None = None
+) -> Iterator[RawRow]:
     """`named` holds the columns that flags name."""
     kind = file_format(path)
     if kind in TEXT:
-        with open_text(path, encoding or guess_encoding(path)) as file:
+        with open_text(path, encoding or guess_encoding(path, warn)) as file:
             yield from read_json(file, kind != ".json") if kind in JSON else read_table(file, named)
     elif kind in WORKBOOK:
         yield from read_workbook(path, named, sheet)
@@ -65,7 +64,7 @@ def read_path(path: Path, named: frozenset[str], encoding: str | None, sheet: st
 
 
 @contextmanager
-def blamed_on(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     """Turn whatever goes wrong in reading a file into a message that names it."""
     try:
         yield

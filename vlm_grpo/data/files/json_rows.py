@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from itertools import islice, starmap
+from itertools import islice
 from typing import Any, TextIO
 
 from vlm_grpo.data.files.json_stream import BACKSLASH_HINT, CHUNK, DECODER, stream_values
@@ -19,7 +19,7 @@ def read_json(file: TextIO, is_named_lines: bool) -> Iterator[RawRow]:
     line = next((line for line in lines if line and not line.startswith(NOT_ROWS)), "")
     file.seek(0)
     is_lines = (line.endswith("}") or is_named_lines) and not (line.startswith("[") or line.endswith(("{", "[")))
-    rows = _read_lines(file) if is_lines else starmap(_as_row, stream_values(file))
+    rows = _read_lines(file) if is_lines or not line else map(_as_row, stream_values(file, line.startswith("[")))
     first = list(islice(rows, 2))
     yield from _unwrap(first[0]) if len(first) == 1 else first
     yield from rows
@@ -37,7 +37,7 @@ def _read_lines(file: TextIO) -> Iterator[RawRow]:
             yield RawRow({}, number, f"the line is not JSON ({reason}). {remedy}")
 
 
-def _as_row(value: Any, line: int | None) -> RawRow:
+def _as_row(value: Any, line: int | None = None) -> RawRow:
     if isinstance(value, dict):
         return RawRow(value, line)
     return RawRow({}, line, f"it is {value!r:.60}, not an object with named columns. Fix it, or delete it.")
@@ -51,7 +51,7 @@ def _unwrap(only: RawRow) -> list[RawRow]:
         return [RawRow({"id": key} | cell) for key, cell in only.values.items()]
     tables = [cell for cell in cells if isinstance(cell, list) and cell and _is_row(cell[0])]
     if len(tables) == 1 and not asked:
-        return [_as_row(value, None) for value in tables[0]]
+        return [_as_row(value) for value in tables[0]]
     if asked and all(isinstance(cell, dict) and cell.keys() == asked[0].keys() for cell in (*asked, *cells)):
         return [RawRow({name: cell[key] for name, cell in only.values.items()}) for key in asked[0]]  # pandas' default
     if asked and all(isinstance(cell, list) and len(cell) == len(asked[0]) for cell in (*asked, *cells)):

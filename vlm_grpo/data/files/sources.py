@@ -14,6 +14,7 @@ from datasets import Dataset
 
 from vlm_grpo.data.files.arrow import read_dataset
 from vlm_grpo.data.files.formats import FORMATS, WORKBOOK, file_format, read_path
+from vlm_grpo.data.files.text import Warn
 from vlm_grpo.data.rows import RawRow
 from vlm_grpo.errors import DataError
 
@@ -37,10 +38,10 @@ class Shard:
     sheet: str | None = None  # of a workbook
     warning: str | None = None  # about files beside it that are not read
 
-    def rows(self, named: frozenset[str], encoding: str | None = None) -> Iterator[RawRow]:
+    def rows(self, named: frozenset[str], encoding: str | None, warn: Warn) -> Iterator[RawRow]:
         if isinstance(self.content, Dataset):
             return read_dataset(self.content, named)
-        return read_path(self.content, named, encoding, self.sheet)
+        return read_path(self.content, named, encoding, warn, self.sheet)
 
     def files(self) -> list[Path]:
         if isinstance(self.content, Path):

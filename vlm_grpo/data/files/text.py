@@ -3,13 +3,14 @@
 import codecs
 import gzip
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.terminal import printable
+
+Warn = Callable[[str], object]  # takes words that follow the file's name
 
 BLOCK = 2**18  # bytes, and on to the end of that line
 EVIDENCE_BYTES = 8 * 2**20
@@ -22,7 +23,7 @@ def check_encoding(name: str | None) -> None:
         raise ConfigError(f"--encoding {name} is no text encoding. Give one such as utf-8, cp1252 or gbk.") from error
 
 
-def guess_encoding(path: Path) -> str:
+def guess_encoding(path: Path, warn: Warn) -> str:
     """chardet's verdict on the whole file.
 
     It takes its input in one piece. To bound that, blocks of plain ASCII are left out, and the rest is cut at 8 MiB.
@@ -38,13 +39,9 @@ def guess_encoding(path: Path) -> str:
     guess = chardet.detect(evidence, encoding_era=era, max_bytes=EVIDENCE_BYTES, prefer_superset=True)["encoding"]
     if guess is None:
         raise DataError("it does not look like text. Check the file, or name its encoding with --encoding.")
+    if not codecs.lookup(guess).name.startswith(("ascii", "utf")):
+        warn(f"is not UTF-8, and is read as {guess}. That is a guess: if it is wrong, pass --encoding.")
     return guess
-
-
-def guess_warning(name: str, guess: str) -> str | None:
-    if codecs.lookup(guess).name.startswith(("ascii", "utf")):
-        return None
-    return printable(f"{name} is not UTF-8, and is read as {guess}. That is a guess: if it is wrong, pass --encoding.")
 
 
 def open_text(path: Path, encoding: str) -> TextIO:

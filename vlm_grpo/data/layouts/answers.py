@@ -13,8 +13,8 @@ from vlm_grpo.data.layouts.columns import ColumnFlags, LayoutError, Roles, ambig
 from vlm_grpo.data.layouts.golds import as_text, as_value, bare_gold, leads_to
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.options import Options, read_options
+from vlm_grpo.data.rows import blamed_on
 from vlm_grpo.errors import DataError
-from vlm_grpo.rewards.attempts import is_box
 
 NAMES_AN_OPTION = re.compile(r"\(?(?:[A-Za-z]|\d)\)?")
 
@@ -61,7 +61,7 @@ def read_answers(values: dict[str, Any], roles: Roles, reply: str | None = None)
     answers = Answers(written, gold, worked, [], read_options(values, roles, gold))
     for column, value in filled(values, roles.answers).items():
         gold_column = plain_name(next(iter(filled(values, roles.solution)), ""))
-        if not (accepted := _accepted(value)) or (answers.options and gold is not None):
+        if not (accepted := accepted_answers(value)) or (answers.options and gold is not None):
             continue
         if not roles.answers_named and _may_be_options(accepted, gold or "", gold_column):
             raise LayoutError(
@@ -79,16 +79,21 @@ def read_answers(values: dict[str, Any], roles: Roles, reply: str | None = None)
     return answers
 
 
-def _accepted(value: Any) -> list[str]:
-    """From a list of texts, VQAv2's records or SQuAD's lists. A box, or a list of boxes, is one answer."""
+def accepted_answers(value: Any, boxes_apart: bool = False) -> list[str]:
+    """From a list of texts, VQAv2's records or SQuAD's lists. A box, or by default a list of boxes, is one answer."""
     items = as_value(value)
     if isinstance(items, dict):
         items = items.get("answer", items.get("text", items))
     if isinstance(items, list):
         items = [item.get("answer", item.get("text", item)) if isinstance(item, dict) else item for item in items]
-    if not isinstance(items, list) or any(isinstance(item, list | dict) for item in items) or is_box(items):
+    if not isinstance(items, list) or _is_box(items) or (not boxes_apart and {list, dict} & set(map(type, items))):
         items = [items]
     return [text for item in items if (text := bare_gold(as_text(item)))]
+
+
+def _is_box(items: list[Any]) -> bool:
+    is_numbers = len(items) == 4 and all(isinstance(item, int | float) for item in items)
+    return is_numbers and items[0] < items[2] and items[1] < items[3]
 
 
 def _may_be_options(texts: list[str], gold: str, gold_column: str) -> bool:
@@ -115,10 +120,8 @@ def with_answers(
     reading = GoldFormat(gold_format) if gold_format else GoldFormat.surveyed(choice_golds(rows, flags))
     read = []
     for at, values in enumerate(rows):
-        try:
+        with blamed_on(origins[at] if origins else f"Row {at}"):
             answers = read_answers(values, find_roles(tuple(values), flags)).in_letters(reading)
-        except DataError as error:
-            raise DataError(f"{origins[at] if origins else f'Row {at}'}: {error}") from error
         gold = values.get("solution")
         if not (isinstance(gold, str) and bare_gold(gold) == answers.gold):  # a text keeps its wrapper
             gold = answers.gold

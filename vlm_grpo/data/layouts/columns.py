@@ -71,6 +71,11 @@ class Roles:
     video: Tiers
     video_named: bool
 
+    def for_trl(self) -> "Roles":
+        """Beside a `prompt`, media stand only in `images` or `image`, as in TRL, and in `videos` or `video`."""
+        image, video = (((f"{kind}s",), (kind,)) for kind in ("image", "video"))
+        return replace(self, prompt=(("prompt",),), image=image, image_series=(), video=video)
+
 
 @lru_cache(maxsize=1024)
 def find_roles(columns: tuple[str, ...], flags: ColumnFlags) -> Roles:
@@ -135,6 +140,10 @@ def fill_pattern(pattern: str, values: dict[str, Any]) -> str | None:
     if not all(map(text, PATTERN_FIELD.finditer(pattern))):
         return None
     return PATTERN_FIELD.sub(lambda match: text(match).zfill(int(match[2] or 0)), pattern)
+
+
+def flag_name(role: str) -> str:
+    return role if role.endswith("_pattern") else f"{role}_column"
 
 
 def listed(flag: str | None) -> list[str]:

@@ -7,7 +7,6 @@ from vlm_grpo.data.layouts.chat import (
     as_turns,
     count_parts,
     marked_text,
-    place_media,
     read_turn,
     take_media,
 )
@@ -19,30 +18,37 @@ from vlm_grpo.errors import DataError
 from vlm_grpo.records import Message
 
 
-def read_conversation(row: Row, turns: list[Any], is_own_prompt: bool) -> str | None:
-    """Fill in the row, and return the assistant's last reply. Media that the turns carry are left as they are."""
-    messages = with_plain_calls([read_turn(turn) for turn in turns])
+def split_conversation(turns: list[Any]) -> tuple[list[Message], list[Message]]:
+    """The turns up to the question, and those after it, which would give the answer away."""
+    messages = read_turns(turns)
     asked = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
     if asked is None:
         raise DataError("the conversation has no user turn. Add the question.")
     before, after = messages[: asked + 1], messages[asked + 1 :]
+    return [message for message in after if message["role"] == "system"] + before, after
+
+
+def read_turns(turns: list[Any]) -> list[Message]:
+    return with_plain_calls(list(map(read_turn, turns)))
+
+
+def read_conversation(row: Row, before: list[Message], after: list[Message], is_own_prompt: bool) -> str | None:
+    """Fill in the row, and return the assistant's last reply. Media that the turns carry are left as they are."""
     replies = [marked_text(message) for message in after if message["role"] == "assistant"]
     if calls_tools(after):
         row.tool_turns, row.tool_images, row.images = read_episode(after, row.images, count_parts(before, "image"))
-        messages = before
-    row.images, row.videos = take_media(messages, "image", row.images), take_media(messages, "video", row.videos)
+    row.images, row.videos = take_media(before, "image", row.images), take_media(before, "video", row.videos)
     if count_parts(before, "video") and not row.videos:
         raise DataError("a turn has a video part, and the row has no video. Put its path in the part, or in `videos`.")
-    # Whatever follows the question would give the answer away.
-    messages = [message for message in after if message["role"] == "system"] + before
     if is_own_prompt or calls_tools(before):  # `history` has no place for calls
-        if row.videos and not row.images and not count_parts(messages, "video"):
-            messages = _with_video_markers(messages)
-        row.problem = "".join(part.get("text", "") for part in messages[-1]["content"]).strip()
-        row.prompt = place_media(messages, len(row.images), len(row.videos))
+        asked = [message for message in before if message["role"] == "user"] or before
+        if row.videos and not row.images and not count_parts(before, "video"):
+            before = _with_video_markers(before)
+        row.problem = row.problem or "".join(part.get("text", "") for part in asked[-1]["content"]).strip()
+        row.prompt = before
     else:
-        row.problem = marked_text(messages[-1]).strip()
-        row.history = [{"role": message["role"], "content": marked_text(message)} for message in messages[:-1]]
+        row.problem = marked_text(before[-1]).strip()
+        row.history = [{"role": message["role"], "content": marked_text(message)} for message in before[:-1]]
     return as_text(replies[-1]) if replies else None
 
 

@@ -1,6 +1,5 @@
 """What an image cell points to: paths, bytes, base64 and data URIs. Nothing is decoded here."""
 
-import ast
 import base64
 import os
 import re
@@ -10,7 +9,7 @@ from urllib.parse import unquote, urlparse
 
 from PIL.Image import Image
 
-from vlm_grpo.data.layouts.golds import is_blank
+from vlm_grpo.data.layouts.golds import as_value, is_blank
 from vlm_grpo.data.rows import ImageRef
 from vlm_grpo.errors import DataError
 
@@ -46,14 +45,10 @@ def as_listed(cell: Any, suffixes: tuple[str, ...] = SUFFIXES) -> Any:
 
 def _split_text(text: str, suffixes: tuple[str, ...]) -> Any:
     """A spreadsheet holds several paths in one cell: as a written list, or with a separator between them."""
-    if text.startswith("[") and text.endswith("]") and len(text) < 100_000:
-        try:
-            return ast.literal_eval(text.replace("\\\\", "/").replace("\\/", "/").replace("\\", "/"))
-        except (ValueError, SyntaxError, RecursionError, MemoryError):
-            return text
-    if len(text) < 100_000 and len(pieces := re.split(r"\s*[;|,\n]\s*", text)) > 1:
-        return pieces if all(piece.lower().endswith(suffixes) for piece in pieces) else text
-    return text
+    if text.startswith("[") and isinstance(listed := as_value(re.sub(r"\\[\\/]?", "/", text)), list):
+        return listed
+    pieces = re.split(r"\s*[;|,\n]\s*", text) if len(text) < 100_000 else []
+    return pieces if len(pieces) > 1 and all(piece.lower().endswith(suffixes) for piece in pieces) else text
 
 
 def _read_ref(item: Any, folders: tuple[str, ...]) -> Any:
@@ -117,11 +112,12 @@ def find_file(path: str) -> str | None:
     return None
 
 
-def locate(path: str) -> str:
+def locate(path: str, kind: str = "image") -> str:
     if found := find_file(path):
         return found
     if URL.match(path):
-        raise DataError(
-            f"the image {path:.300} is a URL, and training fetches none. Run data_tools/download_images.py first."
-        )
-    raise DataError(f"the image file {path:.500} does not exist. Correct the path, or set --image_root.")
+        remedy = "Run data_tools/download_images.py first" if kind == "image" else "Download it first"
+        raise DataError(f"the {kind} {path:.300} is a URL, and training fetches none. {remedy}.")
+    if os.path.isdir(path):
+        raise DataError(f"the {kind} {path:.500} is a folder. Give a file, or list a video's frames in order.")
+    raise DataError(f"the {kind} file {path:.500} does not exist. Correct the path, or set --image_root.")

@@ -2,21 +2,30 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_grpo.data.layouts import names
-from vlm_grpo.data.layouts.answers import read_answers
-from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, as_turns, marked_text, place_media, read_turn, take_media
+from vlm_grpo.data.layouts.answers import Answers, read_answers
+from vlm_grpo.data.layouts.chat import (
+    MARKER,
+    VIDEO_MARKER,
+    as_turns,
+    count_parts,
+    marked_text,
+    place_media,
+    read_turn,
+)
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
 from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, ambiguous, cell, fill_pattern, filled, find_roles
-from vlm_grpo.data.layouts.conversation import read_conversation, recorded_completion
-from vlm_grpo.data.layouts.golds import as_text, is_blank
+from vlm_grpo.data.layouts.conversation import read_conversation, read_turns, recorded_completion, split_conversation
+from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.grounding import with_objects
 from vlm_grpo.data.layouts.image_refs import read_refs
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.tool_turns import calls_tools
-from vlm_grpo.data.layouts.unread import refuse_audio, refuse_cut_columns, refuse_unread_images, refuse_unread_videos
+from vlm_grpo.data.layouts.unread import IMAGE, VIDEO, refuse_audio, refuse_cut_columns, user_texts
 from vlm_grpo.data.layouts.video_columns import frame_rate, read_videos, video_cells, with_video_marker
 from vlm_grpo.data.layouts.video_r1 import read_video_r1
 from vlm_grpo.data.layouts.video_refs import looks_like_video, read_video_ref, read_video_refs
@@ -28,44 +37,74 @@ INLINE_IMAGE = re.compile(r"<img>([^<>\n]+)</img>")  # Qwen-VL's
 
 @dataclass(frozen=True)
 class Layout:
-    """How the rows of one file are read."""
+    """How the rows of one file, or of a data set in memory, are read."""
 
     flags: ColumnFlags = ColumnFlags()
     folders: tuple[str, ...] = ()  # where relative image paths start
     has_images: bool = False  # whether other rows of the file have an image column
-    gold_format: GoldFormat = GoldFormat()
     has_videos: bool = False
+    gold_format: GoldFormat = GoldFormat()
+    in_memory: bool = False  # a row's `prompt` then means what it does in TRL: it is taken whole
 
     def read(self, values: dict[str, Any]) -> Row:
-        roles = find_roles(tuple(values), self.flags)
-        used: set[str] = set()
+        roles, reply = find_roles(tuple(values), self.flags), None
         if is_canonical(values) and not self.flags.name_canonical_roles:
-            row, reply = read_canonical(values, self.folders), None
+            row = self._read_stored(values)
+            if self.in_memory and ORIGIN in values:  # its answers were read when it was loaded
+                return row
             roles = replace(roles, solution=(("solution",),), worked=(("worked_answer",),))
         else:
-            row = Row(images=self._read_images(values, roles, used))
-            self._read_videos(row, values, roles, used)
-            values = with_objects(values, roles, row.images)
-            reply = self._read_question(row, values, roles, used)
-            self._settle_videos(row, values, roles)
-            if not row.images and self.flags.image != NONE:
-                self._read_inline_images(row)
-            if not (row.images or row.videos or row.tool_images) and self.flags.image != NONE:
-                refuse_unread_images(
-                    values, roles, row.problem, self.has_images or bool(roles.image or roles.image_series)
-                )
-            golds = filled(values, roles.solution) | filled(values, roles.worked)
-            row.extras = _extras(values, used | {column for column in golds if plain_name(column) in CANONICAL})
-            if not (row.images or row.videos or is_blank(row.extras.get("video"))):  # a flag said to ignore it
-                row.extras["original_video"] = row.extras.pop("video")
-            if row.tool_turns and isinstance(tools := row.extras.get("tools"), list):  # or Arrow would pad the schemas
-                row.extras["tools"] = json.dumps(tools, default=str)
+            roles = roles.for_trl() if self.is_for_trl(values) else roles
+            row, values, reply = self._read_columns(values, roles)
         refuse_audio(values, row.problem, bool(row.images or row.videos))
-        answers = read_answers(values, roles, reply).in_letters(self.gold_format)
+        answers = Answers(None, bare_gold(as_text(values.get("solution"))), None, [], {})
+        with suppress(*[DataError] * self.is_for_trl(values)):  # a script's own rewards know which column they mean
+            answers = read_answers(values, roles, reply)
+            answers.in_letters(self.gold_format)
         row.solution, row.worked_answer = answers.gold, answers.worked
         read_video_r1(row, values)
         row.extras = _with_own_names(row.extras, answers.columns)
         return row
+
+    def is_for_trl(self, values: dict[str, Any]) -> bool:
+        return self.in_memory and values.get("prompt") is not None and not is_canonical(values)
+
+    def _read_stored(self, values: dict[str, Any]) -> Row:
+        """A script may have set `prompt` on rows that it loaded, in any form that TRL takes."""
+        row = Row.from_columns(values)
+        row.images, row.videos = read_refs(row.images, self.folders), read_video_refs(row.videos, self.folders)
+        if not (row.images or row.videos or is_blank(row.extras.get("video"))):
+            raise DataError("it has a column `video`, but rows that are loaded have theirs in `videos`. Rename it.")
+        if isinstance(row.prompt, list) or (row.prompt is not None and (row.images or row.videos)):
+            turns = row.prompt if isinstance(row.prompt, list) else [{"role": "user", "content": row.prompt}]
+            read_conversation(row, read_turns(turns), [], is_own_prompt=True)
+        self._settle_media(row, values)
+        return row
+
+    def _read_columns(self, values: dict[str, Any], roles: Roles) -> tuple[Row, dict[str, Any], str | None]:
+        """The row less its answers, the values with their placeholders filled, and the assistant's last reply."""
+        used: set[str] = set()
+        row = Row(images=self._read_images(values, roles, used))
+        self._read_videos(row, values, roles, used)
+        values = with_objects(values, roles, row.images)
+        reply = self._read_question(row, values, roles, used)
+        if not row.images and self.flags.image != NONE:
+            self._read_inline_images(row)
+        self._settle_media(row, values)
+        if row.videos:
+            refuse_cut_columns(values)
+        is_for_trl = self.is_for_trl(values)
+        if self.flags.video != NONE and not row.videos:
+            VIDEO.refuse_unread(values, roles, row, self.has_videos, is_for_trl)
+        if self.flags.image != NONE and not (row.videos or row.images or row.tool_images):
+            IMAGE.refuse_unread(values, roles, row, self.has_images, is_for_trl)
+        golds = filled(values, roles.solution) | filled(values, roles.worked)
+        row.extras = _extras(values, used | {column for column in golds if plain_name(column) in CANONICAL})
+        if not (row.images or row.videos or is_blank(row.extras.get("video"))):  # a flag said to ignore it
+            row.extras["original_video"] = row.extras.pop("video")
+        if row.tool_turns and isinstance(tools := row.extras.get("tools"), list):  # or Arrow would pad the schemas
+            row.extras["tools"] = json.dumps(tools, default=str)
+        return row, values, reply
 
     def _read_images(self, values: dict[str, Any], roles: Roles, used: set[str]) -> list[Any]:
         if self.flags.image_pattern:
@@ -94,16 +133,14 @@ class Layout:
             row.videos = row.videos or read_video_refs(moved)
             used.update(video_cells(values, roles, bool(row.images)))
 
-    def _settle_videos(self, row: Row, values: dict[str, Any], roles: Roles) -> None:
+    def _settle_media(self, row: Row, values: dict[str, Any]) -> None:
         """Once the turns are read, which may have carried some."""
-        rate = frame_rate(values) if row.videos else None
-        row.videos = [read_video_ref(video, self.folders, rate) for video in row.videos]
-        texts = [row.problem, *(turn["content"] for turn in row.history)]
-        if row.videos:
-            refuse_cut_columns(values)
-        if not row.videos and self.flags.video != NONE:
-            refuse_unread_videos(values, roles, row, self.has_videos or bool(roles.video))
-        elif row.videos and not row.images and not any(VIDEO_MARKER in text for text in texts):
+        row.images, row.tool_images = read_refs(row.images, self.folders), read_refs(row.tool_images, self.folders)
+        row.videos = [read_video_ref(video, self.folders, frame_rate(values)) for video in row.videos]
+        if isinstance(row.prompt, list):
+            if row.images or row.videos or count_parts(row.prompt, "image") or not self.in_memory:
+                row.prompt = place_media(row.prompt, len(row.images), len(row.videos))
+        elif row.videos and not row.images and not any(VIDEO_MARKER in text for text in user_texts(row)):
             row.problem = with_video_marker(row.problem)
             row.history = [turn | {"content": with_video_marker(turn["content"])} for turn in row.history]
 
@@ -121,10 +158,11 @@ class Layout:
         own, (column, value) = role == "prompt", next(iter(cells.items()))
         if len(cells) > 1 and len({(as_text(each) or "").replace(MARKER, "").strip() for each in cells.values()}) > 1:
             raise ambiguous("question", "--problem_column", cells, values)
-        turns = as_turns(value)
+        is_whole = self.is_for_trl(values)
+        turns = None if is_whole and isinstance(value, str) else as_turns(value)
         if turns or plain_name(column) in CANONICAL:
             used.add(column)
-        if turns is None and plain_name(column) in names.CONVERSATION[0]:
+        if turns is None and (plain_name(column) in names.CONVERSATION[0] or (is_whole and not isinstance(value, str))):
             raise DataError(f"`{column}` holds {value!r:.60}. Give a list of turns, each with a role and content.")
         if turns is None and not own:
             row.problem = as_text(value) or ""
@@ -132,33 +170,15 @@ class Layout:
             return None
         recorded = recorded_completion(values)
         has_media = row.images or row.videos or self.has_images or self.has_videos
-        if turns is None and not (has_media or recorded or MARKER in str(value)):
+        if turns is None and not (has_media or recorded or (MARKER in str(value) and not is_whole)):
             row.prompt = row.problem = str(value)
             return None
-        reply = read_conversation(row, (turns or [{"role": "user", "content": value}]) + recorded, own)
-        row.images = read_refs(row.images, self.folders)  # the turns may have carried some
-        row.tool_images = read_refs(row.tool_images, self.folders)
+        turns = turns or [{"role": "user", "content": value}]
+        before, after = (read_turns(turns), read_turns(recorded)) if is_whole else split_conversation(turns + recorded)
+        reply = read_conversation(row, before, after, own)
         if not own and all(turn["role"] != "system" for turn in row.history):
             row.history = _earlier_turns(values, roles, used) + row.history
         return reply
-
-
-def read_canonical(values: dict[str, Any], folders: tuple[str, ...] = ()) -> Row:
-    """A script may have set `prompt` on rows that it loaded, in any form that TRL takes."""
-    row = Row.from_columns(values)
-    row.images, row.tool_images = read_refs(row.images, folders), read_refs(row.tool_images, folders)
-    row.videos = read_video_refs(row.videos, folders)
-    if not (row.images or row.videos or is_blank(row.extras.get("video"))):
-        raise DataError(
-            "it has a column `video`, but in rows that are already loaded only `videos` is read. Rename it."
-        )
-    if isinstance(row.prompt, list) or (row.prompt is not None and (row.images or row.videos)):
-        turns = row.prompt if isinstance(row.prompt, list) else [{"role": "user", "content": row.prompt}]
-        messages = list(map(read_turn, turns))
-        images, videos = take_media(messages, "image", row.images), take_media(messages, "video", row.videos)
-        row.prompt, row.images = place_media(messages, len(images), len(videos)), read_refs(images, folders)
-        row.videos = [read_video_ref(video, folders) for video in videos]
-    return row
 
 
 def question_cells(values: dict[str, Any], roles: Roles) -> tuple[str, dict[str, Any]]:
@@ -204,8 +224,8 @@ def _extras(values: dict[str, Any], used: set[str]) -> dict[str, Any]:
     for column, value in values.items():
         if column in used or column == ORIGIN:
             continue
-        name = plain_name(column) if plain_name(column) in names.RESPELLED else column
-        if name in names.GOLD_NAMES & names.RESPELLED and isinstance(value, int | float):
+        name = plain_name(column) if plain_name(column) in names.KNOWN_NAMES else column
+        if name in names.GOLD_NAMES - names.INDEX_NAMES and isinstance(value, int | float):
             value = as_text(value)
         if name in CANONICAL or name == "image" or (name in OPTIONAL and not is_blank(value)):
             if value is not None:

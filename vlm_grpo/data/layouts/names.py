@@ -54,12 +54,11 @@ CONTEXT_NAMES = ("hint", "context", "passage", "table", "unit", "system", "syste
 
 QUESTION_NAMES = frozenset(name for role in (PROMPT, CONVERSATION, PROBLEM) for tier in role for name in tier)
 GOLD_NAMES = frozenset(name for tier in SOLUTION for name in tier)
+INDEX_NAMES = frozenset(SOLUTION[3])
 WEAK_GOLD_NAMES = {*SOLUTION[-2], *SOLUTION[-1]}  # they give way to a list of accepted answers
 IMAGE_NAMES = frozenset(name for tier in IMAGE for name in tier)
 VIDEO_NAMES = frozenset(name for tier in VIDEO for name in tier)
 KNOWN_NAMES = QUESTION_NAMES | GOLD_NAMES | IMAGE_NAMES | {*READ_LATER, "history", "system", "cot", "worked_answer"}
-# Rewards get these columns under their plain names. Names that were recognised later keep the file's spelling.
-RESPELLED = KNOWN_NAMES - {*CONVERSATION[1], *PROBLEM[2], *SOLUTION[2], *SOLUTION[3], *SOLUTION[4], *IMAGE[3]}
 
 
 @lru_cache(maxsize=4096)

@@ -17,14 +17,14 @@ REMEDY = 'Write them as a list, such as ["red", "blue"], or pass --options_colum
 
 def read_options(values: dict[str, Any], roles: Roles, gold: str | None) -> Options:
     for column, value in filled(values, roles.options).items():
-        if options := _parse(column, as_value(value)):
+        if options := parse_options(column, as_value(value)):
             return options
     if roles.option_series[:1] == ("a",) and not re.fullmatch(r"\(?[A-Za-z]\)?", gold or ""):
         return {}  # columns a, b and c may as well hold the numbers of a sum
     return _lettered([cell(values, column) for column in roles.option_series])
 
 
-def _parse(column: str, value: Any) -> Options:
+def parse_options(column: str, value: Any) -> Options:
     if isinstance(value, str):
         value = _split(value.strip())
     if isinstance(value, list) and value and all(isinstance(item, dict) and "text" in item for item in value):
@@ -73,7 +73,7 @@ def _lettered(cells: list[Any]) -> Options:
 def unlabelled(choices: list[str]) -> list[str]:
     """`A. red` and `B. blue` without their letters, if every option has its own."""
     pairs = zip(LETTERS, choices, strict=False)
-    labels = [re.fullmatch(LABEL.format(letter) + "(.+)|", text, re.DOTALL) for letter, text in pairs]
+    labels = [re.fullmatch(LABEL.format(letter) + "(.+)|", text, re.DOTALL | re.I) for letter, text in pairs]
     return [label[1] or "" for label in labels if label] if all(labels) else choices
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from vlm_grpo.data.layouts import names
@@ -10,15 +11,67 @@ from vlm_grpo.data.layouts.columns import LayoutError, Roles, columns_found
 from vlm_grpo.data.layouts.golds import is_blank
 from vlm_grpo.data.layouts.image_refs import looks_like_image
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.layouts.video_columns import stray_marker
 from vlm_grpo.data.layouts.video_refs import looks_like_video
 from vlm_grpo.data.rows import Row
 from vlm_grpo.errors import DataError
 
-IMAGE_IN_TEXT = re.compile(r"<image[ _]?\d+>|<img\s[^<>]{0,200}src=|!\[[^\]\n]{0,200}\]\([^)\n]{1,200}\)")
 OTHER_IMAGES = (".svg", ".pdf", ".heic", ".heif", ".eps", ".psd", ".jxl", ".jp2", ".dcm", ".emf", ".wmf")
-TEXT_ALONE = "or --image_column none to train on the text alone"
-NO_VIDEO = "or --video_column none to train without video"
+
+
+@dataclass(frozen=True)
+class Medium:
+    """The signs that a row is about an image, or about a video."""
+
+    name: str
+    suffix: str
+    kinds: str  # what to say of files that cannot be read as they are
+    is_file: Callable[[Any], bool]
+    reference: re.Pattern[str]  # the name of a column that says which one, or how large it is
+    in_text: re.Pattern[str]
+
+    def refuse_unread(self, values: dict[str, Any], roles: Roles, row: Row, is_usual: bool, is_for_trl: bool) -> None:
+        """For a row in which none was found. If other rows of the file have one, it `is_usual`."""
+        name, error, sign = self.name, DataError if is_usual else LayoutError, None
+        if not (row.images or (is_for_trl and values.keys() & {name, f"{name}s"})):
+            sign = self._in_columns(values, roles, is_usual)
+        if not (sign or is_for_trl) and (found := next(filter(None, map(self.in_text.search, user_texts(row))), None)):
+            error, sign = (
+                DataError,
+                f"the question has {found[found.lastindex or 0]:.60}, and the row has no {name}. Add it",
+            )
+        if sign and is_for_trl:
+            raise error(f"{sign}, to `load_rows`. Or rename the column to `{name}`; or add an empty `{name}`.")
+        if sign:
+            raise error(f"{sign}, or pass --{name}_column none to train without. {columns_found(tuple(values))}")
+
+    def _in_columns(self, values: dict[str, Any], roles: Roles, is_usual: bool) -> str | None:
+        name, texts = self.name, (roles.prompt, roles.problem, roles.solution, roles.answers, roles.worked)
+        skipped = {column for role in texts for tier in role for column in tier}
+        for column, value in values.items():
+            if column not in skipped and (place := _found_inside(value, column, self.is_file)):
+                remedy = f"Pass --{name}_column {place}" if "[" not in place else f"Move them to a column `{name}s`"
+                return f"the column {place} seems to hold {name}s{self.kinds}. {remedy}"
+        for column, value in () if is_usual else values.items():
+            if self.reference.fullmatch(plain_name(column)) and not is_blank(value):
+                return (
+                    f"the column {column} ({value!r:.40}) shows that the row has its {name}, which was not found. Give "
+                    f"the file's path with --{name}_pattern, as in '{name}s/{{{column}}}{self.suffix}'"
+                )
+        return None
+
+
+def _is_picture(cell: Any) -> bool:
+    return looks_like_image(cell) or (isinstance(cell, str) and cell[-8:].strip().lower().endswith(OTHER_IMAGES))
+
+
+IMAGE_IN_TEXT = re.compile(r"<image[ _]?\d+>|<img\s[^<>]{0,200}src=|!\[[^\]\n]{0,200}\]\([^)\n]{1,200}\)")
+VIDEO_IN_TEXT = re.compile(  # and not HTML's tag, which is closed or is called so
+    r"(?is)<video>[^<>\n]{1,1000}\.\w{2,4}</video>|^(?!.*(?:\bhtml|</video>|<video>\W{1,2}(?:tag|element))).*?(<video>)"
+)
+IMAGE = Medium(
+    "image", ".jpg", " (convert HEIC, SVG or PDF files to PNG)", _is_picture, names.IMAGE_REFERENCE, IMAGE_IN_TEXT
+)
+VIDEO = Medium("video", ".mp4", "", looks_like_video, names.VIDEO_REFERENCE, VIDEO_IN_TEXT)
 
 
 def refuse_audio(values: dict[str, Any], problem: str, has_media: bool) -> None:
@@ -32,23 +85,6 @@ def refuse_audio(values: dict[str, Any], problem: str, has_media: bool) -> None:
             )
 
 
-def refuse_unread_videos(values: dict[str, Any], roles: Roles, row: Row, others_have_videos: bool) -> None:
-    """For a row in which no video was found."""
-    texts = (roles.prompt, roles.problem, roles.solution, roles.answers, roles.worked, roles.options)
-    skipped = {column for role in texts for tier in role for column in tier}
-    for column, value in () if row.images else values.items():
-        if column not in skipped and (place := _found_inside(value, column, looks_like_video)):
-            remedy = f"Pass --video_column {place}" if "[" not in place else "Move them to a `videos` column"
-            raise (DataError if others_have_videos else LayoutError)(
-                f"the column {place} seems to hold videos. {remedy}, {NO_VIDEO}. {columns_found(tuple(values))}"
-            )
-    if any(stray_marker(text, others_have_videos) for text in user_texts(row)):
-        raise DataError(
-            "the question has <video>, and the row has no video. Add a `videos` column; or pass --video_column or "
-            f"--video_pattern to say where the file is, {NO_VIDEO}."
-        )
-
-
 def user_texts(row: Row) -> list[str]:
     if isinstance(row.prompt, list):
         return [marked_text(turn) for turn in row.prompt if turn["role"] == "user"]
@@ -60,40 +96,6 @@ def refuse_cut_columns(values: dict[str, Any]) -> None:
     for column, value in values.items():
         if plain_name(column) in names.CUT_NAMES and not is_blank(value):
             raise DataError(f"it has `{column}`, and only whole videos are read. Cut the file, and remove the column.")
-
-
-def refuse_unread_images(values: dict[str, Any], roles: Roles, problem: str, others_have_images: bool) -> None:
-    """For a row in which no image was found."""
-    if place := _found_beside_text(values, roles, looks_like_image):
-        remedy = f"Pass --image_column {place}" if "[" not in place else "Move them to an `images` column"
-        raise (DataError if others_have_images else LayoutError)(
-            f"the column {place} seems to hold images. {remedy}, {TEXT_ALONE}. {columns_found(tuple(values))}"
-        )
-    for column, value in () if others_have_images else values.items():
-        if names.IMAGE_REFERENCE.fullmatch(plain_name(column)) and not is_blank(value):
-            raise LayoutError(
-                f"the column {column} seems to name an image, but {value!r:.40} is no image file. Pass --image_pattern "
-                f"with the file's path, such as 'images/{{{column}}}.jpg', {TEXT_ALONE}. {columns_found(tuple(values))}"
-            )
-    if found := IMAGE_IN_TEXT.search(problem):
-        raise DataError(f"the question has {found[0]!r:.60}, and the row has no image. Add it, {TEXT_ALONE}.")
-
-
-def other_image_column(values: dict[str, Any], roles: Roles) -> str | None:
-    """Where a row names a picture of a kind that we do not read. It may only say where the text came from."""
-
-    def is_other(value: Any) -> bool:
-        return isinstance(value, str) and value[-8:].strip().lower().endswith(OTHER_IMAGES)
-
-    place = _found_beside_text(values, roles, is_other)
-    return place and place.partition("[")[0]
-
-
-def _found_beside_text(values: dict[str, Any], roles: Roles, is_wanted: Callable[[Any], bool]) -> str | None:
-    texts = (roles.prompt, roles.problem, roles.solution, roles.answers, roles.worked)
-    skipped = {column for role in texts for tier in role for column in tier}
-    places = (_found_inside(value, column, is_wanted) for column, value in values.items() if column not in skipped)
-    return next(filter(None, places), None)
 
 
 def _found_inside(value: Any, place: str, is_wanted: Callable[[Any], bool], depth: int = 5) -> str | None:

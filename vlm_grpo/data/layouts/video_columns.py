@@ -1,6 +1,5 @@
 """Which of a row's columns hold its videos."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,17 +48,6 @@ def frame_rate(values: dict[str, Any]) -> Any:
 def with_video_marker(text: str) -> str:
     """LLaVA's video sets mark a video as an image."""
     return text if VIDEO_MARKER in text else text.replace(MARKER, VIDEO_MARKER)
-
-
-def stray_marker(text: str, others_have_videos: bool) -> bool:
-    """Whether a text asks about a video, and not about the HTML tag."""
-    if VIDEO_MARKER not in text:
-        return False
-    if inline := re.search(r"<video>([^<>\n]{1,1000})</video>", text):
-        return looks_like_video(inline[1])
-    is_html = re.search(r"(?i)\bhtml|<video>\s(?:tag|element)", text)
-    is_placed = not is_html and re.search(r"(?m)^<video>|<video>$", text)
-    return "</video>" not in text and (others_have_videos or bool(is_placed))
 
 
 def _parts(values: dict[str, Any], roles: Roles) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from PIL.Image import Image
 
 from vlm_grpo.data.layouts.golds import is_blank
-from vlm_grpo.data.layouts.image_refs import SUFFIXES, URL, as_listed, find_file, looks_like_image, read_refs
+from vlm_grpo.data.layouts.image_refs import SUFFIXES, as_listed, looks_like_image, read_refs
 from vlm_grpo.data.rows import VideoRef
 from vlm_grpo.errors import DataError
 
@@ -58,16 +58,6 @@ def looks_like_video(cell: Any) -> bool:
         return False
     is_path = len(cell) < 1024 and cell.strip().lower().endswith(VIDEO_SUFFIXES) and not cell.endswith(".ts")
     return is_path or cell.startswith("data:video/")
-
-
-def locate_video(path: str) -> str:
-    if found := find_file(path):
-        return found
-    if URL.match(path):
-        raise DataError(f"the video {path:.300} is a URL, and only local files are opened. Download it first.")
-    if os.path.isdir(path):
-        raise DataError(f"the video {path:.500} is a folder. Give a video file, or list the frames' files in order.")
-    raise DataError(f"the video file {path:.500} does not exist. Correct the path, or set --image_root.")
 
 
 def _is_frame(item: Any) -> bool:

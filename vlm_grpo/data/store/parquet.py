@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,11 +14,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from vlm_grpo.data.files.arrow import BATCH_BYTES, LAYOUT_KEY, LAYOUT_VERSION
-from vlm_grpo.data.images import decode_image, read_bytes, upright_size
+from vlm_grpo.data.images import decode_image, read_bytes, size_within, upright_size
 from vlm_grpo.data.layouts.image_refs import find_file
 from vlm_grpo.data.layouts.video_refs import read_video_refs
 from vlm_grpo.data.limits import MAX_ROW_BYTES
-from vlm_grpo.data.rows import OPTIONAL, ORIGIN, ImageRef, VideoRef, is_canonical
+from vlm_grpo.data.rows import OPTIONAL, ORIGIN, ImageRef, VideoRef, blamed_on, is_canonical
 from vlm_grpo.data.store.cache import FEATURES, OPTIONAL_FEATURES
 from vlm_grpo.data.store.extras import ExtraTypes, extra_table
 from vlm_grpo.data.tools.outputs import new_output
@@ -113,13 +112,11 @@ def _tables(
 
 
 def _embed_cell(column: str, refs: Any, embed_image: Embed, origin: str) -> list[dict[str, Any]] | None:
-    try:
+    with blamed_on(origin):
         if column != "videos":
             return refs and [embed_image(ref) for ref in refs]
         videos = read_video_refs(refs)
         return [_embed_video(video, embed_image, MOST_VIDEO_BYTES // len(videos)) for video in videos] or None
-    except DataError as error:
-        raise DataError(f"{origin}: {error}") from error
 
 
 def _embed_video(ref: VideoRef, embed_image: Embed, most_bytes: int) -> VideoRef:
@@ -146,9 +143,6 @@ def embed(ref: ImageRef, max_pixels: int | None = None) -> ImageRef:
     data, name = read_bytes(ref), ref["path"] and os.path.basename(ref["path"])
     if max_pixels is None or image.width * image.height <= max_pixels:
         return {"bytes": data, "path": name}
-    scale = math.sqrt(max_pixels / (image.width * image.height))
-    width, height = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
-    size = min(width, max_pixels), min(height, max_pixels)  # a thin image's short side stops at one pixel
-    buffer = io.BytesIO()
+    size, buffer = size_within(image.size, max_pixels), io.BytesIO()
     image.resize(size, Image.Resampling.LANCZOS).save(buffer, "JPEG" if data[:2] == b"\xff\xd8" else "PNG", quality=95)
     return {"bytes": buffer.getvalue(), "path": name}

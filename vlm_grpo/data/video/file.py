@@ -13,9 +13,10 @@ from typing import BinaryIO
 import av
 from av.video.reformatter import VideoReformatter
 from PIL import Image
+from PIL.Image import Transpose
 
-from vlm_grpo.data.images import SIDEWAYS, Transpose, to_rgb
-from vlm_grpo.data.layouts.video_refs import locate_video
+from vlm_grpo.data.images import to_rgb
+from vlm_grpo.data.layouts.image_refs import locate
 from vlm_grpo.data.lazy_images import Size
 from vlm_grpo.data.limits import MAX_FRAME_PIXELS
 from vlm_grpo.data.rows import VideoRef
@@ -41,6 +42,7 @@ TURNS = {  # by the corner of the display matrix that turns and mirrors
     (0, 1, 1, 0): Transpose.TRANSPOSE,
     (0, -1, -1, 0): Transpose.TRANSVERSE,
 }
+SIDEWAYS = [turn for corner, turn in TURNS.items() if not corner[0]]
 
 
 class _InMemory(io.BytesIO):
@@ -115,7 +117,7 @@ class VideoFile:
     def _file(self) -> Iterator[BinaryIO]:
         data = self.ref["bytes"]
         try:
-            with open(locate_video(self.ref["path"]), "rb") if data is None else _InMemory(data) as file:
+            with open(locate(self.ref["path"], "video"), "rb") if data is None else _InMemory(data) as file:
                 yield file
         except Unusable as error:
             raise DataError(f"{self.name} {error}") from error

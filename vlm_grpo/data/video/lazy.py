@@ -1,21 +1,18 @@
 """A row's video. It holds no pixels, and opens nothing until it is asked for its size or its frames."""
 
-import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
+from vlm_grpo.data.images import size_within
 from vlm_grpo.data.layouts.video_refs import read_video_ref
 from vlm_grpo.data.lazy_images import Size
-from vlm_grpo.data.rows import VideoRef
+from vlm_grpo.data.rows import VideoRef, blamed_on
 from vlm_grpo.data.video.frame_list import FrameList
 from vlm_grpo.data.video_sampling import Header, VideoSampling
-from vlm_grpo.errors import DataError
 
 if TYPE_CHECKING:
     from vlm_grpo.data.video.file import VideoFile
@@ -59,11 +56,11 @@ class Video:
 
     def sample(self, size: Size | None = None, multiple: int = 1) -> list[Image]:
         """One RGB frame per time, of `size` or else within the budget. Every call decodes them again."""
-        times, size = self.times(multiple), size or _within(self.size, self.frame_pixels(multiple))
+        times, size = self.times(multiple), size or size_within(self.size, self.frame_pixels(multiple))
         shown = self.stand_in or self
         if self.stand_in:
             times = [shown._header.last * at / max(len(times) - 1, 1) for at in range(len(times))]
-        with shown._blamed():
+        with blamed_on(shown.origin):
             frames = shown._source.frames(times, size)
         if self.shuffle_seed is None:
             return frames
@@ -82,7 +79,7 @@ class Video:
 
     def digest(self) -> bytes:
         """Equal for copies of a video, whatever they are called and wherever they are stored."""
-        with self._blamed():
+        with blamed_on(self.origin):
             return self._source.digest()
 
     @cached_property
@@ -95,22 +92,10 @@ class Video:
 
     @property
     def _header(self) -> Header:
-        with self._blamed():
+        with blamed_on(self.origin):
             return self._source.header
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except DataError as error:
-            raise DataError(f"{self.origin}: {error}") from error
 
 
 def open_video(source: Any, sampling: VideoSampling | None = None, origin: str = "Row 0") -> Video:
     """From a path, a file's bytes, or a list of frames as paths or Pillow images."""
     return Video(read_video_ref(source), sampling or VideoSampling(), origin)
-
-
-def _within(size: Size, pixels: int) -> Size:
-    scale = min(math.sqrt(pixels / (size[0] * size[1])), 1)
-    return min(max(int(size[0] * scale), 1), pixels), min(max(int(size[1] * scale), 1), pixels)

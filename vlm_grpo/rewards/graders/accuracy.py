@@ -1,9 +1,11 @@
 """Which grader the `accuracy` reward uses for a row, and which golds will not grade as meant."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from vlm_grpo.errors import DataError
+from vlm_grpo.records import Example
 from vlm_grpo.rewards.attempts import read_choices
 from vlm_grpo.rewards.graders.answer import gold_text, unstyle
 from vlm_grpo.rewards.graders.coordinates import Frame, unscaled_frame
@@ -19,7 +21,7 @@ _NAMES_A_PLACE = re.compile(rf"""["'](?:{"|".join(PLACE_KEYS)})["']\s*:""", re.I
 _LIST_OF_TEXTS = re.compile(r"""\[\s*(["']).*\1\s*,\s*["'].*["']\s*\]""", re.S)
 _CURRENCY = "$€£¥₹"
 _NUMERIC = ("math", "boxed_math", "numeric")
-_WARNINGS = [
+_FAULTS = [
     (
         _NUMERIC,
         rf"-?(?:[{_CURRENCY}] ?|[A-Z]{{3}} )?-?"
@@ -46,11 +48,6 @@ _WARNINGS = [
         ("text", "relaxed"),
         r"(?i:n/?a|nan|null|tbd|todo|#[\w/]+[!?]|#n/a)",
         "it looks like a missing value. Fill it in or drop the row",
-    ),
-    (
-        ("text",),
-        r"\S+(?:\s+\S+){12,}",
-        "an answer must repeat this long text word for word. Shorten it, or use the `judge` or `edit_distance` reward",
     ),
 ]
 
@@ -81,16 +78,16 @@ def pick_grader(columns: dict[str, Any]) -> str:
     return gold_form(gold)
 
 
-def gold_warning(gold: str, grader: str) -> str | None:
+def gold_fault(gold: str, grader: str) -> str | None:
     """Why a gold that can be read will probably not grade as its author meant, and what to write instead."""
     gold = unstyle(gold).strip()
-    for graders, pattern, warning in _WARNINGS:
+    for graders, pattern, fault in _FAULTS:
         if grader in graders and re.fullmatch(pattern, gold, re.S):
-            return warning
+            return fault
     return None
 
 
-def gold_doubt(task: Task, columns: dict[str, Any], was_guessed: bool) -> str | None:
+def gold_doubt(task: Task, columns: dict[str, Any], was_guessed: bool, example: Callable[[], Example]) -> str | None:
     """How a gold that could mean two things is graded, and how to get the other. `was_guessed` is of its grader."""
     grader, gold = task.grader, task.gold
     if grader in ("detection", "iou_accuracy", "point"):
@@ -107,12 +104,7 @@ def gold_doubt(task: Task, columns: dict[str, Any], was_guessed: bool) -> str | 
             "is a list, and an answer must give all of it. If any one entry is right, rename its column to `answers`, "
             "or name that column in a flag, as in --answers_column answer"
         )
-    if was_guessed and grader == "iou" and re.fullmatch(r"\[[\d\s.,-]+\]", gold):
-        return (
-            "is taken for a box, so `iou` gives partial credit for other numbers. Use the `math` reward if it is a "
-            "list of numbers, or `iou` to confirm the box. In mixed data, name them in a `grader` column"
-        )
-    if was_guessed and grader in ("math", "text") and columns.get("original_size") and _may_be_places(gold):
+    if was_guessed and grader in ("math", "text") and _may_be_places(gold) and example().images:
         return (
             f"is graded by `{grader}`, so every number must be exact. If it holds boxes or points, use the `iou` "
             "(one box), `detection` (several) or `point` reward. In mixed data, name them in a `grader` column"

@@ -1,12 +1,11 @@
 """The `detection`, `iou_accuracy` and `point` graders: labelled boxes or points, matched one to one with the gold's."""
 
-import ast
-import json
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from vlm_grpo.data.layouts.golds import as_value
 from vlm_grpo.rewards.graders.coordinates import Corners, Frame
 from vlm_grpo.rewards.graders.iou import CORNERS, NUMBER, compare_boxes, has_area, starts_as_data
 
@@ -24,6 +23,8 @@ _PLACE = re.compile(
 )
 _NAMED_AXIS = re.compile(r"""["']x["']\s*:|\bx\d*=""", re.I)
 _POINT = re.compile(rf"[(\[]{NUMBER},{NUMBER}[)\]]")
+
+Item = TypeVar("Item")
 
 
 class Place(NamedTuple):
@@ -93,10 +94,16 @@ def compare_points(answer: tuple[Place, ...], gold: Targets) -> float:
     return _matched(answer, gold.places, hits)
 
 
-def _matched(answer: tuple[Place, ...], gold: tuple[Place, ...], credit: Callable[[Corners, Corners], float]) -> float:
-    """The credit of the best one-to-one matching, over the number of golds plus the answers left unmatched."""
+def best_pairs(answers: Sequence[Item], golds: Sequence[Item], credit: Callable[[Item, Item], float]) -> list[float]:
+    """The credits of the one-to-one matching with the highest total."""
     from scipy.optimize import linear_sum_assignment
 
+    credits = [[float(credit(answer, gold)) for gold in golds] for answer in answers] or [[]]
+    return [credits[row][column] for row, column in zip(*linear_sum_assignment(credits, True), strict=True)]
+
+
+def _matched(answer: tuple[Place, ...], gold: tuple[Place, ...], credit: Callable[[Corners, Corners], float]) -> float:
+    """The credit of the best one-to-one matching, over the number of golds plus the answers left unmatched."""
     if not answer or not gold:
         return float(not answer and not gold)
     one_kind = len({target.label for target in gold}) == 1
@@ -105,8 +112,7 @@ def _matched(answer: tuple[Place, ...], gold: tuple[Place, ...], credit: Callabl
         same_label = not target.label or place.label == target.label or (one_kind and not place.label)
         return float(credit(place.corners, target.corners)) if same_label and place.corners else 0.0
 
-    credits = [[pair(place, target) for target in gold] for place in answer]
-    best = [credits[row][column] for row, column in zip(*linear_sum_assignment(credits, True), strict=True)]
+    best = best_pairs(answer, gold, pair)
     return sum(best) / (len(gold) + len(answer) - sum(value > 0 for value in best))
 
 
@@ -122,14 +128,9 @@ def _read_answer(text: str, bare: bool, frame: Frame, size: int) -> tuple[Place,
 def _places(text: str, size: int) -> list[Place] | None:
     """`size` settles whether `(1, 2), (3, 4)` is one box or two points."""
     body = text.strip().strip("`").removeprefix("json").strip()
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            value = parse(body)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if isinstance(value, list | dict):  # `(1, 2), (3, 4)` would be a tuple
-            found = list(_in_value(value, ""))
-            return found if found or value == [] else None
+    if isinstance(value := as_value(body), list | dict):
+        found = list(_in_value(value, ""))
+        return found if found or value == [] else None
     return list(_in_text(" ".join(body.split()), size)) or None
 
 

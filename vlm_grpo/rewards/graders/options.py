@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from string import ascii_uppercase as LETTERS
 
+from vlm_grpo.data.layouts.options import unlabelled
 from vlm_grpo.rewards.graders.labels import compare_labels, gold_form, read_label
 from vlm_grpo.rewards.graders.math.comparison import compare_math, plain_number
 from vlm_grpo.rewards.graders.math.notation import normalise
@@ -15,7 +16,6 @@ from vlm_grpo.rewards.graders.text import read_text
 
 MAX_FORMULA = 30  # characters, with variables; proving a longer one unequal to each option can take seconds
 
-_LABEL = re.compile(r"\(?([A-Za-z])[).:] ?(.+)", re.S)
 _BEFORE_PHRASE = (
     r"(?:is|are|was|were|be|as|an?|the|of|from|to|in|on|at|by|will|would|likely|shows|represents?"
     r"|therefore,|thus,|so,?)"
@@ -28,10 +28,7 @@ _RELATION = (
 
 class Options:
     def __init__(self, choices: Sequence[str]) -> None:
-        labels = [_LABEL.fullmatch(choice) for choice in choices]
-        if all(label and label[1].upper() == letter for label, letter in zip(labels, LETTERS, strict=False)):
-            choices = [label[2] for label in labels if label]  # "A. red", "B. green"
-        self.texts = dict(zip(LETTERS, choices, strict=False))
+        self.texts = dict(zip(LETTERS, unlabelled(list(choices)), strict=False))
 
     def spelled_by(self, text: str) -> list[str]:
         """The options whose whole text this is. The strictest likeness that finds any wins: `Aa` is not `AA`."""

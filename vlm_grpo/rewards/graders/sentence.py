@@ -2,7 +2,7 @@
 
 import re
 
-from vlm_grpo.rewards.graders.math.notation import CLOSERS, OPENERS, closing
+from vlm_grpo.rewards.graders.math.notation import closing, depths
 from vlm_grpo.rewards.graders.math.units import leading_unit
 
 MAX_WORDS = 40
@@ -155,7 +155,7 @@ def _trim(formula: str) -> str:
     """Shed the sentence's punctuation, and the brackets that belong to its words."""
     formula = formula.strip(" ,.;:?\"'")
     formula = re.sub(r"^[A-Z]{1,4}[,:] |, [A-Z]{1,4}$", "", formula)
-    depth = sum((character in OPENERS) - (character in CLOSERS) for character in formula)
+    depth = depths(formula)[-1] if formula else 0
     if depth > 0 and formula.endswith("("):
         return _trim(formula[:-1])
     if depth > 0 and formula.startswith("(") and closing(formula, 0) < 0 or formula.startswith(")"):

@@ -69,7 +69,9 @@ GRADERS = {
     "relaxed": _metric(_verbatim, _verbatim, metrics.compare_relaxed),
     "edit_distance": _distance(_verbatim, _verbatim, metrics.similarity, right_threshold=0.9),
 } | {
-    name: Grader(read_calls, read_calls, partial(compare_calls, near=near, function_only=far), partial_credit=True)
+    name: _matching(
+        read_calls, read_calls, partial(compare_calls, near=near, function_only=far), takes=(), verbatim=False
+    )
     for name, near, far in [("trance", 0, 0), ("trance_partial", 0.5, 0.25), ("trance_penalty", -0.25, -0.5)]
 }
 

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vlm_grpo.rewards.graders.detection import best_pairs
+
 _CALL = re.compile(r"\b(\w+)\(\s*(\w+)\s*,\s*('?)(\w+)\3\s*\)")
 
 
@@ -31,24 +33,11 @@ def compare_calls(answer: Calls, gold: Calls, near: float = 0.0, function_only: 
     """`near` is the weight of a call with the right function and either the right object or the right value."""
     exact = answer.unique & gold.unique
     predicted, wanted = sorted(answer.unique - exact), sorted(gold.unique - exact)
-    near_matches = _most_near_matches(predicted, wanted)
+    near_matches = sum(best_pairs(predicted, wanted, _is_near))
     same_function = (Counter(call.function for call in predicted) & Counter(call.function for call in wanted)).total()
     earned = len(exact) + near * near_matches + function_only * (same_function - near_matches)
     return earned * (len(answer.unique) / answer.written) / max(len(answer.unique), len(gold.unique))
 
 
-def _most_near_matches(predicted: list[Call], wanted: list[Call]) -> int:
-    """A maximum matching, since the size of a greedy one depends on the order of the calls."""
-    partner: dict[Call, Call] = {}
-
-    def place(gold: Call, tried: set[Call]) -> bool:
-        for call in predicted:
-            is_near = call.function == gold.function and (call.target == gold.target or call.value == gold.value)
-            if is_near and call not in tried:
-                tried.add(call)
-                if call not in partner or place(partner[call], tried):
-                    partner[call] = gold
-                    return True
-        return False
-
-    return sum(place(gold, set()) for gold in wanted)
+def _is_near(call: Call, gold: Call) -> bool:
+    return call.function == gold.function and (call.target == gold.target or call.value == gold.value)

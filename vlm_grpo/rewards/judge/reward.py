@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
+from vlm_grpo.data.layouts.answers import accepted_answers
 from vlm_grpo.errors import ConfigError, RewardError
 from vlm_grpo.flags import flags_of
-from vlm_grpo.rewards.attempts import Attempt, question_text, read_answers, read_choices, split_attempts
+from vlm_grpo.rewards.attempts import Attempt, question_text, read_choices, split_attempts
 from vlm_grpo.rewards.flags import RewardFlags
 from vlm_grpo.rewards.graders.table import GRADERS
 from vlm_grpo.rewards.graders.verbatim import verbatim_answer, verbatim_gold
@@ -130,7 +131,7 @@ def _own_rubric(attempt: Attempt) -> str:
 def _facts(attempt: Attempt, answer: str, with_reasoning: bool) -> dict[str, Any]:
     """By default the judge sees no reasoning, so the policy cannot learn to argue with it there."""
     columns = attempt.columns
-    golds = [verbatim_gold(columns.get("solution")), *read_answers(columns)]
+    golds = [verbatim_gold(columns.get("solution")), *accepted_answers(columns.get("answers"))]
     return {
         "question": question_text(columns),
         "options": {chr(ord("A") + at): text for at, text in enumerate(read_choices(columns))},

@@ -8,6 +8,7 @@ import re
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from vlm_grpo.errors import ConfigError
@@ -148,12 +149,5 @@ def _wait(awaitable: Awaitable[Any]) -> Any:
         future.cancel()  # if the wait was interrupted
 
 
-_servers: dict[tuple[Any, ...], JudgeServer] = {}
-
-
-def shared_server(*settings: Any) -> JudgeServer:
-    """One client and one cache for each set of `JudgeServer`'s arguments."""
-    return _servers.get(settings) or _servers.setdefault(settings, JudgeServer(*settings))
-
-
-os.register_at_fork(after_in_child=_servers.clear)
+shared_server = cache(JudgeServer)  # one client and one cache of verdicts for each set of arguments
+os.register_at_fork(after_in_child=shared_server.cache_clear)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_grpo.data.layouts.answers import accepted_answers
 from vlm_grpo.records import Example
-from vlm_grpo.rewards.attempts import Attempt, read_answers, read_choices
+from vlm_grpo.rewards.attempts import Attempt, read_choices
 from vlm_grpo.rewards.graders.accuracy import named_grader, pick_grader
 from vlm_grpo.rewards.graders.answer import gold_text, last_boxed, locate_answer
 from vlm_grpo.rewards.graders.coordinates import row_frame, unscaled_frame
@@ -63,13 +64,6 @@ def read_golds(name: str, rows: Sequence[dict[str, Any]]) -> list[Golds]:
     return [golds[key] for key in keys]
 
 
-def unreadable_golds(reward_name: str, rows: Sequence[dict[str, Any]]) -> list[int]:
-    """The positions of the rows whose gold this reward cannot read. A reward that reads no gold has none."""
-    if reward_name != "accuracy" and reward_name not in GRADERS:
-        return []
-    return [at for at, golds in enumerate(read_golds(reward_name, rows)) if not golds.readable]
-
-
 def row_grader(name: str, columns: dict[str, Any]) -> str:
     """The grader that this reward tries first on this row. It needs no worker."""
     return _gold_tasks(name, columns)[0].grader
@@ -117,7 +111,8 @@ def _read_distinct(name: str, rows: list[dict[str, Any]]) -> list[Golds]:
 def _gold_tasks(name: str, columns: dict[str, Any]) -> list[Task]:
     """One for each distinct accepted answer, and at least one. `vqa` gets all annotators in a single task."""
     solutions = [columns["solution"]] if columns.get("solution") is not None else []
-    solutions = list({repr(each): each for each in (*solutions, *read_answers(columns))}.values())
+    answers = accepted_answers(columns.get("answers"), boxes_apart=True)
+    solutions = list({repr(each): each for each in (*solutions, *answers)}.values())
     tasks = list(dict.fromkeys(_gold_task(name, columns | {"solution": each}) for each in solutions or [None]))
     tasks = [task for task in tasks if task.gold] or tasks
     return tasks[:1] if tasks[0].answers else tasks
@@ -132,7 +127,7 @@ def _gold_task(name: str, columns: dict[str, Any]) -> Task:
         gold = box.texts[0] if box else gold if solution.strip().startswith("$") else solution.strip()
     task = Task("gold", grader, gold, choices=read_choices(columns) if "choices" in takes else ())
     if "answers" in takes:
-        return task._replace(answers=tuple(map(verbatim_gold, read_answers(columns))))
+        return task._replace(answers=tuple(map(verbatim_gold, accepted_answers(columns.get("answers")))))
     return task._replace(frame=unscaled_frame(columns)) if "frame" in takes else task
 
 

@@ -12,9 +12,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
+from itertools import chain
 from pathlib import Path
 
 from vlm_grpo.errors import ConfigError, RewardError
@@ -79,82 +80,47 @@ class Pool:
 
     def __init__(self, size: int, deadline: float) -> None:
         self.size, self.deadline = size, deadline
-        self.idle: deque[Worker] = deque()
-        self._slots = threading.BoundedSemaphore(size)
+        self.idle: list[Worker] = []
+        self._taking = threading.Lock()
+        self._lanes = ThreadPoolExecutor(size, "grading")  # each drives one worker at a time
 
     def run(self, tasks: Sequence[Task]) -> list[Result]:
         unique = list(dict.fromkeys(tasks))
-        chunks = deque(unique[at : at + CHUNK] for at in range(0, len(unique), CHUNK))
-        results: dict[Task, Result] = {}
-        errors: list[Exception] = []
-        lanes = [
-            threading.Thread(target=self._drain, args=(chunks, results, errors), daemon=True)
-            for _ in range(min(self.size, len(chunks)) - 1)
-        ]
-        for lane in lanes:
-            lane.start()
-        try:
-            self._drain(chunks, results, errors)
-        finally:
-            chunks.clear()
-        for lane in lanes:
-            lane.join()
-        if errors:
-            raise errors[0]
+        chunks = [unique[at : at + CHUNK] for at in range(0, len(unique), CHUNK)]
+        results = dict(zip(unique, chain.from_iterable(self._lanes.map(self._answer, chunks)), strict=True))
         return [results[task] for task in tasks]
 
     def close(self) -> None:
         while self.idle:
             self.idle.pop().stop()
 
-    def _drain(self, chunks: deque[list[Task]], results: dict[Task, Result], errors: list[Exception]) -> None:
-        try:
-            for chunk in _take_all(chunks):
-                with self._slots:
-                    while left := [task for task in chunk if task not in results]:
-                        self._attempt(left, results)
-        except Exception as error:
-            errors.append(error)
-
-    def _attempt(self, tasks: list[Task], results: dict[Task, Result]) -> None:
-        """Go through the tasks until one of them costs the worker its life."""
-        worker = self._begin(tasks)
-        try:
-            for task in tasks:
-                results[task] = worker.reply()
-        except OSError as error:
-            results[task] = Failure.TIMEOUT if isinstance(error, TimeoutError) else Failure.CRASH
-            worker.stop()
-        except BaseException:
-            worker.stop()  # its unread replies would answer the next caller's tasks
-            raise
-        else:
-            self.idle.append(worker)
+    def _answer(self, tasks: list[Task]) -> list[Result]:
+        """A task that costs a worker its life fails, and a new worker takes the rest."""
+        results: list[Result] = []
+        while left := tasks[len(results) :]:
+            worker = self._begin(left)
+            try:
+                for _ in left:
+                    results.append(worker.reply())
+                self.idle.append(worker)
+            except OSError as error:
+                results.append(Failure.TIMEOUT if isinstance(error, TimeoutError) else Failure.CRASH)
+                worker.stop()
+        return results
 
     def _begin(self, tasks: list[Task]) -> Worker:
         """A worker that died while idle costs no reward: the next one takes its tasks."""
         for _ in range(self.size + 2):
-            worker = next(_take_all(self.idle), None) or Worker()
+            with self._taking:
+                worker = self.idle.pop() if self.idle else Worker()
             try:
                 worker.begin(tasks, self.deadline)
                 return worker
             except OSError as error:
                 cause = worker.stop() or str(error)
-            except BaseException:
-                worker.stop()
-                raise
         raise RewardError(
             f"A grading process cannot start: {cause}. Check that `import math_verify, rapidfuzz, scipy` works here."
         )
-
-
-def _take_all(shared: deque) -> Iterator:
-    """Pop until it is empty; other threads pop too."""
-    while True:
-        try:
-            yield shared.pop()
-        except IndexError:
-            return
 
 
 _pools: dict[tuple[int, float], Pool] = {}

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 from fractions import Fraction
+from importlib import import_module
 from types import ModuleType
 
 from vlm_grpo.rewards.graders.answer import unstyle
@@ -18,11 +19,8 @@ _NO_GOLD = {"n/a", "na", "nan", "none", "null", "unknown", "tbd", "todo", "missi
 
 
 def _algebra() -> ModuleType:
-    from vlm_grpo.rewards.graders.math import (
-        algebra,  # SymPy takes a second to import, and the trainer's process never needs it
-    )
-
-    return algebra
+    """SymPy takes a second to import, and the trainer's process never needs it."""
+    return import_module("vlm_grpo.rewards.graders.math.algebra")
 
 
 def read_math(text: str, bare: bool = False) -> Value | None:

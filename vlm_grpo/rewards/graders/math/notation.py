@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 from vlm_grpo.rewards.graders.answer import unstyle
 from vlm_grpo.rewards.graders.number_words import with_digits
@@ -115,25 +116,20 @@ def normalise(text: str) -> str:
     return _THOUSANDS.sub(_join_thousands, _braced_arguments(text)).strip()
 
 
+def depths(text: str) -> list[int]:
+    """How many brackets are open after each character."""
+    return list(accumulate((character in OPENERS) - (character in CLOSERS) for character in text))
+
+
 def split_outside_brackets(text: str, separators: str) -> list[str]:
     """Split at each of these characters that no bracket encloses."""
-    parts, depth, start = [], 0, 0
-    for at, character in enumerate(text):
-        depth += (character in OPENERS) - (character in CLOSERS)
-        if depth == 0 and character in separators:
-            parts.append(text[start:at].strip())
-            start = at + 1
-    return [*parts, text[start:].strip()]
+    cuts = [at for at, depth in enumerate(depths(text)) if depth == 0 and text[at] in separators]
+    return [text[start + 1 : end].strip() for start, end in pairwise([-1, *cuts, len(text)])]
 
 
 def closing(text: str, start: int) -> int:
     """Where the bracket at `start` closes, or -1."""
-    depth = 0
-    for at in range(start, len(text)):
-        depth += (text[at] in OPENERS) - (text[at] in CLOSERS)
-        if depth == 0:
-            return at
-    return -1
+    return next((at for at, depth in enumerate(depths(text[start:]), start) if depth == 0), -1)
 
 
 def _line_break(match: re.Match[str]) -> str:

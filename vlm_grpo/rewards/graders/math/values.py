@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from vlm_grpo.rewards.graders.math.notation import CLOSERS, OPENERS, closing, normalise, split_outside_brackets
+from vlm_grpo.rewards.graders.math.notation import OPENERS, closing, depths, normalise, split_outside_brackets
 from vlm_grpo.rewards.graders.math.units import Unit, split_unit
 from vlm_grpo.rewards.graders.sentence import ALTERNATIVES, stated_values
 from vlm_grpo.rewards.graders.statements import final_statement
@@ -38,7 +38,7 @@ def read_value(text: str, bare: bool = False) -> Value | None:
     if re.fullmatch(r"-?[0-9]{1,99}(?:\.[0-9]{1,99})?", text):
         return Value(text)
     text = text if bare else final_statement(text) or text
-    if len(text) > MAX_LENGTH or _depth(text) > MAX_DEPTH:
+    if len(text) > MAX_LENGTH or max(depths(text), default=0) > MAX_DEPTH:
         return None
     text = normalise(text)
     formulas = stated_values(text, bare)
@@ -50,14 +50,6 @@ def read_value(text: str, bare: bool = False) -> Value | None:
         return replace(items[0], source=text) if items else None
     shape = "or" if ALTERNATIVES.search(text) else "list"
     return Value(", ".join(formulas), shape=shape, items=tuple(items), source=text)
-
-
-def _depth(text: str) -> int:
-    depth = deepest = 0
-    for character in text:
-        depth += (character in OPENERS) - (character in CLOSERS)
-        deepest = max(deepest, depth)
-    return deepest
 
 
 def _value(text: str) -> Value:

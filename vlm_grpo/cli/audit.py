@@ -20,9 +20,7 @@ from vlm_grpo.data.store.cache import FAULT, cached_notes
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example, Prompt
 from vlm_grpo.rewards import Scorer
-from vlm_grpo.rewards.golds import Doubts, gold_row
-
-GOLDS_AT_ONCE = 2048
+from vlm_grpo.rewards.golds import Review
 
 
 @dataclass
@@ -34,17 +32,14 @@ class Audit:
     scorer: Scorer | None
     encode: Callable[[Example], Prompt] | None = None  # raises DataError for a row that the model cannot take
     fingerprints: bool = False
-    needs_golds: bool = True  # whether a gold that no reward can read is a fault
+    needs_golds: bool = True  # whether a row with no gold is a fault
 
     rows: int = 0
     roles: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by file, the columns in each role
     unusable: list[str] = field(default_factory=list)  # rows that stop training, or that --skip_bad_rows drops
-    gold_faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # from reading the files
-    doubts: Doubts = field(default_factory=Doubts)
+    review: Review = field(default_factory=Review)
     golds: Counter[str] = field(default_factory=Counter)
-    graders: Counter[str] = field(default_factory=Counter)
-    sample_golds: dict[str, str | None] = field(default_factory=dict)  # by grader
     image_counts: Counter[int] = field(default_factory=Counter)
     video_counts: Counter[int] = field(default_factory=Counter)
     seconds: list[float] = field(default_factory=list)  # of each video
@@ -61,7 +56,7 @@ class Audit:
         """Look at every row, and yield the usable ones."""
         notes, faults = cached_notes(rows), stored_faults(rows)
         self.rows, self.roles, self.warnings = len(rows), notes["columns"], notes["warnings"]
-        waiting: list[tuple[str, dict[str, Any]]] = []
+        decoded = []
         examples = Examples(rows.remove_columns(FAULT), self.style)
         for index, seen in decode_rows(examples, range(len(rows)), f"Checking {self.name}", self._decode, delay=0):
             if index in faults:
@@ -70,16 +65,16 @@ class Audit:
                 self.unusable.append(str(seen))
             else:
                 example, key = seen
-                waiting.append((example.origin, gold_row(example)))
+                decoded.append(index)
                 if key:
                     self.origins.setdefault(key, []).append(example.origin)
                 self._count(example)
                 if self._fits_the_model(example):
                     yield example
-            if len(waiting) == GOLDS_AT_ONCE:
-                self._read_golds(waiting)
-                waiting = []
-        self._read_golds(waiting)
+        if self.scorer and decoded:
+            usable = Examples(examples.dataset.select(decoded, keep_in_memory=True), self.style)
+            self.review = self.scorer.golds.review(usable, self.needs_golds)
+            self.unusable += self.review.bad.values()
 
     def _decode(self, example: Example) -> tuple[Example, bytes | None]:
         if not self.fingerprints:
@@ -114,23 +109,6 @@ class Audit:
         if not self.first_prompt or (self.with_options == 1 and example.columns.get("choices")):
             self.first_prompt = example.origin, prompt.text if prompt else prompt_text(example, with_roles=True)
         return True
-
-    def _read_golds(self, waiting: list[tuple[str, dict[str, Any]]]) -> None:
-        if not (self.scorer and waiting):
-            return
-        rows = [row for _, row in waiting]
-        faults = self.scorer.golds.faults(rows)
-        for reward, positions in self.scorer.golds.unreadable(rows).items() if self.needs_golds else ():
-            for at in positions:
-                gold = rows[at].get("solution")
-                what = "has no gold answer to read" if gold is None else f"cannot read the gold {gold!r:.80}"
-                faults[at] = f"the reward `{reward}` {what}"
-        self.gold_faults += [f"{waiting[at][0]}: {faults[at]}." for at in sorted(faults)]
-        for at, doubt in self.scorer.golds.doubts(rows):
-            self.doubts.add(doubt, *waiting[at])
-        for grader, row in zip(self.scorer.golds.graders(self.scorer.accuracy_name, rows), rows, strict=True):
-            self.graders[grader] += 1
-            self.sample_golds.setdefault(grader, row.get("solution"))
 
 
 def _squeezed(text: str) -> str:
