@@ -5,13 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vlm_grpo.config.grpo import VLMGRPOConfig
+    from vlm_grpo.tasks import Task
     from vlm_grpo.training.trainer import VLMGRPOTrainer
 
-__version__ = "0.1.0"
-__all__ = ["VLMGRPOConfig", "VLMGRPOTrainer"]
+__version__ = "0.2.0"
+__all__ = ["Task", "VLMGRPOConfig", "VLMGRPOTrainer"]
 
 # Imported on first use, so that the rewards and `vlm-grpo --help` do not wait for torch.
-_HOMES = {"VLMGRPOConfig": "vlm_grpo.config.grpo", "VLMGRPOTrainer": "vlm_grpo.training.trainer"}
+_HOMES = {
+    "Task": "vlm_grpo.tasks",
+    "VLMGRPOConfig": "vlm_grpo.config.grpo",
+    "VLMGRPOTrainer": "vlm_grpo.training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

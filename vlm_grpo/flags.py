@@ -3,7 +3,7 @@
 import argparse
 import enum
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Real
@@ -93,9 +93,12 @@ def check_flags(flags: Any) -> None:
 
 
 def flags_of(kind: type[Flags], source: object) -> Flags:
-    """The checked dataclass, from any object that has some of its flags as attributes."""
-    names = [each.name for each in fields(kind) if hasattr(source, each.name)]  # type: ignore[arg-type]
-    flags = kind(**{name: getattr(source, name) for name in names})
+    """The checked dataclass, from a mapping that has some of its flags, or any object that has them as attributes."""
+    names = [each.name for each in fields(kind)]  # type: ignore[arg-type]
+    if isinstance(source, Mapping):
+        flags = kind(**{name: source[name] for name in names if name in source})
+    else:
+        flags = kind(**{name: getattr(source, name) for name in names if hasattr(source, name)})
     check_flags(flags)
     return flags
 

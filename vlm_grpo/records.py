@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -38,6 +38,13 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)  # what rewards get as keywords, `solution` included
     videos: Sequence[Any] = ()  # one per video part, in order; not yet decoded
     episode: Sequence[Message] = ()  # recorded assistant and tool turns, for `sft`; an image part holds its `image`
+    task: str = ""  # its name, in a mixture
+
+
+class Rows(Protocol):
+    """Examples by number."""
+
+    def __getitem__(self, index: int, /) -> Example: ...
 
 
 @dataclass(frozen=True)
@@ -305,3 +312,7 @@ class ScoredGroup(Group):
     @property
     def right(self) -> list[bool | None]:
         return [None if value is None else value >= self.right_threshold for value in self.accuracy]
+
+    @property
+    def rewards_differ(self) -> bool:
+        return len(set(self.totals) - {None}) > 1

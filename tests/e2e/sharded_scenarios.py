@@ -18,8 +18,8 @@ from tests import tiny
 from tests.training.fixtures import GROUP, fixed_rollouts, stock_rows
 from tests.training.scripts import look, mixed_turns, scripted
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer, cli
+from vlm_grpo.distributed.leaves import LeafModules
 from vlm_grpo.errors import VLMGRPOError
-from vlm_grpo.training.zero3.leaves import LeafModules
 
 # Unshuffled, rank 0 gets the even places: four prompts with images. Rank 1 gets text alone.
 ROWS = [1, 2, 0, 2, 3, 2, 1, 2]

@@ -104,5 +104,11 @@ def assert_close(found, wanted, tolerance=1e-4):
             assert (ours[name] - tensor).norm() <= tolerance * max(tensor.norm(), 1e-3 * largest), name
 
 
+def distance(found, wanted):
+    """Between two whole gradients, relative to the second."""
+    ours, theirs = (torch.cat([gradient[name].flatten() for name in wanted]) for gradient in (found, wanted))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
 def history(trainer, key):
     return [line[key] for line in trainer.state.log_history if key in line]

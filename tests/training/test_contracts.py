@@ -35,13 +35,7 @@ def test_a_method_overrides_one_that_the_parent_still_has_or_is_our_own(parent, 
         assert f"super().{name}" not in inspect.getsource(method), "it calls a parent's method that is gone"
         assert re.search(rf"(self|trainer)\.{name}\b", SOURCE), "neither the parent nor the package calls it"
     elif "kwargs" not in names(method) and "options" not in names(method):
-        assert names(method) == names(getattr(parent, name))
-
-
-def test_the_loss_is_trls_own_and_reaches_the_model_through_one_method():
-    assert VLMGRPOTrainer._compute_loss is GRPOTrainer._compute_loss
-    source = inspect.getsource(GRPOTrainer._compute_loss)
-    assert source.count("self._get_per_token_logps_and_entropies(") == 1 and "model(" not in source
+        assert names(method)[: len(names(getattr(parent, name)))] == names(getattr(parent, name))
 
 
 def test_deepspeed_lets_us_place_the_step():

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("qwen2_vl", False), ("text", True)])
-def test_a_tied_head_is_computed_in_float32(kind, lora, tmp_path, monkeypatch):
+def test_a_tied_head_is_computed_in_float32(kind, lora, tmp_path):
     folder = tiny.save(kind, tmp_path / "tied", text={"tie_word_embeddings": True})
 
     def trainer(name, cast):
@@ -19,11 +19,9 @@ def test_a_tied_head_is_computed_in_float32(kind, lora, tmp_path, monkeypatch):
 
     assert_close(gradients(trainer("cast", True)), gradients(trainer("plain", False)))
 
-    load = tiny.load
-    monkeypatch.setattr(tiny, "load", lambda folder: load(folder).bfloat16())
     ids, errors = torch.arange(40)[None], {}
     for cast in (True, False):
-        model = trainer(f"half-{cast}", cast).model.eval()
+        model = trainer(f"half-{cast}", cast).model.bfloat16().eval()  # as DeepSpeed would hold it
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
         with torch.no_grad():
             plain = model(input_ids=ids, output_hidden_states=True)

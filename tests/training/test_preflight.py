@@ -5,7 +5,6 @@ import torch
 import transformers
 from transformers.integrations import INTEGRATION_TO_CALLBACK, integration_utils
 
-from tests import tiny
 from tests.launching import ROOT, flags, free_port, write_rows
 from tests.training.fixtures import stock_rows
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
@@ -69,26 +68,14 @@ def test_the_tables_agree_with_setup_cfg_and_with_transformers():
     assert all(hasattr(integration_utils, f"is_{check}_available") for _, check in preflight.TRACKERS.values())
 
 
-@pytest.mark.parametrize(
-    ("dtype", "with_lora", "warns"), [("bfloat16", False, True), ("float32", False, False), ("float16", True, False)]
-)
-def test_training_16_bit_weights_gets_a_warning(dtype, with_lora, warns, tiny_model, tmp_path, caplog):
-    from peft import LoraConfig
-
-    model, lora = tiny.load(tiny_model("text")).to(getattr(torch, dtype)), LoraConfig() if with_lora else None
-    VLMGRPOTrainer(model, "format", VLMGRPOConfig(str(tmp_path)), stock_rows(False), peft_config=lora)
-    assert (f"trained in {dtype}" in caplog.text) == warns
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "sft"])
 def test_slips_that_would_waste_a_run_are_named(command, tiny_model, tmp_path, capsys, caplog):
     def run(kind="qwen2_vl", **settings):
-        usual = {"dataset_name": write_rows(tmp_path), "output_dir": tmp_path / "out", "num_train_epochs": 0}
+        usual = {"dataset_name": write_rows(tmp_path), "output_dir": tmp_path / "out"}
         return main([command, *flags(model_name_or_path=tiny_model(kind), **usual | settings)]), capsys.readouterr().err
 
     status, said = run(output_dir=write_rows(tmp_path))
     assert status == 1 and "which is a file" in said
-    status, said = run("qwen2_5_vl", use_peft=True)
-    assert status == 1 and "--lora_target_modules, such as all-linear" in said
-    assert run()[0] == 0 and "num_train_epochs is 0, so the weights will not change" in caplog.text
+    status, said = run(num_train_epochs=0)
+    assert status == 1 and "num_train_epochs is 0" in said

@@ -198,13 +198,12 @@ def test_dynamic_sampling_replaces_groups_with_equal_rewards(tiny_model, tmp_pat
     ]
 
 
-def test_when_no_group_has_signal_the_weights_stay_and_the_log_says_why(tiny_model, tmp_path, caplog):
+def test_when_no_group_has_signal_the_weights_stay(tiny_model, tmp_path):
     flags = {"dynamic_sampling_rounds": 2, "max_steps": 2, "weight_decay": 0.1, "optim": "adamw_torch", "beta": 0.1}
     trainer = make_trainer(tiny_model("text"), tmp_path, reward=lambda row, **_: [1.0] * len(row), **flags)
     before = weights(trainer)
     trainer.train()
     assert torch.equal(before, weights(trainer)) and history(trainer, "sampling/groups_kept") == [0, 0]
-    assert caplog.text.count("all 12 groups tried had equal rewards") == 1
 
 
 def poison(trainer, steps):

@@ -47,9 +47,9 @@ def _export(args: ExportFlags) -> None:
     import torch
     from safetensors import SafetensorError
 
+    from vlm_grpo.checkpoints.folders import share_weights
     from vlm_grpo.families.adapters import LOST_SHARE, adapter_config, merge
     from vlm_grpo.families.pretrained import load_config, load_model, load_processor
-    from vlm_grpo.training.checkpoints.folders import share_weights
 
     run, dtype = str(args.run), getattr(torch, args.dtype or "float32")
     source: dict[str, Any] = {"trust_remote_code": args.trust_remote_code, "revision": args.model_revision}

@@ -19,6 +19,11 @@ NEVER_NULL = ("report_to",)  # whatever their types say
 
 
 class _Parser(HfArgumentParser):
+    @staticmethod
+    def _parse_dataclass_field(parser: Any, field: Any) -> None:
+        if field.name != "tasks":  # which only a recipe has
+            HfArgumentParser._parse_dataclass_field(parser, field)
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 

@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +9,14 @@ from typing import Any
 
 import yaml
 
+from vlm_grpo.config.tasks import TaskEntry, TaskFlags, checked_tasks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import Flags, add_flags, flags_of
-from vlm_grpo.terminal import printable
 
 SWITCH_OR_TEXT = ("scale_rewards", "resume_from_checkpoint", "include_num_input_tokens_seen", "trackio_static_space_id")
 TEXT_OR_LIST = ("report_to", "optim_target_modules")
 FOR_THE_REWARDS = ("reward_weights", "accuracy_reward")
 FOR_THE_PLAN = ("ranks", "machines", "gpu_memory_gb")
-
-logger = logging.getLogger(__name__)
 
 
 def parse_command(
@@ -38,7 +35,7 @@ def parse_command(
     if "reward_funcs" in typed:
         ignored = (*ignored, *FOR_THE_REWARDS)
     recipe = read_recipes(parser, typed.get("config", []), ignored)
-    return flags_of(kind, argparse.Namespace(**recipe | typed)), typed
+    return flags_of(kind, recipe | typed), typed
 
 
 def typed_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[str, Any]:
@@ -58,31 +55,50 @@ def read_recipes(
 
     `nullable` names the flags that take null although their default is something else.
     """
-    flags = {action.dest: action for action in reversed(parser._actions) if action.dest not in ("help", "config")}
     values: dict[str, Any] = {}
     for path in paths:
-        for name, node, place in _entries(path):
-            if name not in flags and strict:
-                raise ConfigError(f"{place} has the unknown key {name}. {suggestion(parser, name)}")
-            if name not in flags or name in ignored:
-                continue
-            flag = flags[name]
-            try:
-                value = _read(node, flag)
-            except (ValueError, TypeError, RecursionError, argparse.ArgumentTypeError, yaml.YAMLError) as error:
-                raise ConfigError(f"{place}, {name}: {error}.") from error
-            if value is not None or flag.default is None or name in nullable:
-                values[name] = value
-            elif flag.default is False or flag.default == []:
-                values[name] = flag.default
-            elif flag.default is True:
-                logger.warning(
-                    printable(f"{place}, {name}: there is no value, which turns it off. Write true or false.")
-                )
-                values[name] = False
-            elif strict:
-                raise ConfigError(f"{place}, {name}: there is no value. Give one, or remove the line.")
+        values |= _values(parser, _entries(_root(path), path), path, ignored, nullable, strict)
     return values
+
+
+def _values(
+    parser: argparse.ArgumentParser,
+    entries: Iterable[tuple[str, yaml.Node, str]],
+    path: str,
+    ignored: Collection[str],
+    nullable: Collection[str],
+    strict: bool,
+) -> dict[str, Any]:
+    flags = {action.dest: action for action in reversed(parser._actions) if action.dest not in ("help", "config")}
+    values: dict[str, Any] = {}
+    for name, node, place in entries:
+        if name == "tasks" and "reward_funcs" in flags and "config" in (action.dest for action in parser._actions):
+            values[name] = _tasks(node, path, place)
+            continue
+        if name not in flags and strict:
+            raise ConfigError(f"{place} has the unknown key {name}. {suggestion(parser, name)}")
+        if name not in flags or name in ignored:
+            continue
+        flag = flags[name]
+        try:
+            value = _read(node, flag)
+        except (ValueError, TypeError, RecursionError, argparse.ArgumentTypeError, yaml.YAMLError) as error:
+            raise ConfigError(f"{place}, {name}: {error}.") from error
+        if value is not None or flag.default is None or name in nullable:
+            values[name] = value
+        elif flag.default is False or flag.default == []:
+            values[name] = flag.default
+        elif strict or flag.default is True:
+            raise ConfigError(f"{place}, {name}: there is no value. Give one, or remove the line.")
+    return values
+
+
+def _tasks(node: yaml.Node, path: str, place: str) -> list[TaskEntry]:
+    if not isinstance(node, yaml.SequenceNode) or not all(isinstance(item, yaml.MappingNode) for item in node.value):
+        raise ConfigError(f"{place}: tasks must be a list, each item with a name, a dataset_name and any other flags.")
+    parser = argparse.ArgumentParser("vlm-grpo check")  # which has the flags that a task may set
+    add_flags(parser, TaskFlags)
+    return checked_tasks([_values(parser, _entries(item, path), path, (), (), strict=True) for item in node.value])
 
 
 def suggestion(parser: argparse.ArgumentParser, name: str) -> str:
@@ -95,21 +111,28 @@ def suggestion(parser: argparse.ArgumentParser, name: str) -> str:
     return f"Did you mean {' or '.join(close)}?" if close else f"See `{parser.prog} --help`."
 
 
-def _entries(path: str) -> Iterator[tuple[str, yaml.Node, str]]:
+def _root(path: str) -> yaml.MappingNode:
     """Nodes and not values, since a node keeps the text that was written, and YAML guesses its type wrongly."""
     try:
         root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise ConfigError(f"The recipe {path} holds no flags. Write one per line, such as `learning_rate: 1e-6`.")
-        own = [str(key.value).replace("-", "_") for key, _ in root.value]
-        yaml.SafeLoader("").flatten_mapping(root)  # `<<: *shared`
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"Cannot read the recipe {path}: it is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"Cannot read the recipe {path}: {error}") from error
-    for name in sorted({name for name in own if own.count(name) > 1}):
-        logger.warning(printable(f"The recipe {path} sets {name} more than once. The last value is used."))
-    for key, node in root.value:
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"The recipe {path} holds no flags. Write one per line, such as `learning_rate: 1e-6`.")
+    return root
+
+
+def _entries(flags: yaml.MappingNode, path: str) -> Iterator[tuple[str, yaml.Node, str]]:
+    own = [str(key.value).replace("-", "_") for key, _ in flags.value]
+    if twice := sorted({name for name in own if own.count(name) > 1}):
+        raise ConfigError(f"The recipe {path} sets {', '.join(twice)} more than once. Keep one line for each.")
+    try:
+        yaml.SafeLoader("").flatten_mapping(flags)  # `<<: *shared`
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"Cannot read the recipe {path}: {error}") from error
+    for key, node in flags.value:
         yield str(key.value).replace("-", "_"), node, f"Line {key.start_mark.line + 1} of {path}"
 
 

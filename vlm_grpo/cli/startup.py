@@ -18,7 +18,7 @@ def run_and_report(build: Callable[[], Any], save: Callable[[Any], None], args: 
     """Build a trainer, train, save the model and say where it is. Returns the command's exit status."""
     with library_bars(shown=args.process_index == 0):
         trainer = build()
-    with library_bars(shown=False), trainer.locked():
+    with library_bars(shown=False), trainer.checkpoints.locked():
         with suppress(Interrupted):
             trainer.train()
         if signal := trainer.stopping.signal:

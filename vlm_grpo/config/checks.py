@@ -73,6 +73,7 @@ def check_batch(args: VLMGRPOConfig) -> None:
 def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
     corrected = args.use_vllm and args.vllm_importance_sampling_correction
     by_token = args.vllm_importance_sampling_mode.startswith("token")
+    sums_rewards = args.multi_objective_aggregation == "sum_then_normalize"
     staleness, updates = args.max_staleness, args.updates_per_rollout * args.num_iterations
     context = (args.max_prompt_length or 0) + (args.max_completion_length or 0)
     share = (args.vllm_engine_kwargs or {}).get("gpu_memory_utilization", 1)  # type: ignore[union-attr]
@@ -136,9 +137,13 @@ def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
             "max_tokens_per_micro_batch. Drop one of the two.",
         ),
         (
-            args.kl_reward_coef and args.multi_objective_aggregation != "sum_then_normalize",
+            args.kl_reward_coef and not sums_rewards,
             "kl_reward_coef is taken from the summed reward, so it needs --multi_objective_aggregation "
             "sum_then_normalize. Or put the KL in the loss, with --beta.",
+        ),
+        (
+            args.advantage_func == "maxrl" and (args.kl_reward_coef or not sums_rewards),
+            "maxrl needs rewards of 0 or more. Drop kl_reward_coef and normalize_then_sum, which give negative ones.",
         ),
         (args.curriculum_settings and not args.curriculum, "curriculum_settings needs --curriculum true."),
     ]

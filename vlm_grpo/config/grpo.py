@@ -42,6 +42,10 @@ class VLMGRPOConfig(TrainFlags, GRPOConfig):
         return self.use_vllm and self.vllm_importance_sampling_correction and self.top_k > 0
 
     @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+    @property
     def prompts_per_rollout(self) -> int:
         return self.generation_batch_size // self.num_generations
 

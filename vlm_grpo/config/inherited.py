@@ -69,7 +69,9 @@ INHERITED = {
     "seed data_seed shuffle_dataset dataloader_drop_last": Rule(on_resume=REORDERS),
     "update_size": Rule(on_resume=REBATCHES),
     "metric_for_best_model greater_is_better validation_rows": Rule(on_resume=HARMLESS | RESCORES),
-    "the?list?of?tools": Rule(on_resume=RESCORES),
+    "task_names": Rule(on_resume=REORDERS),
+    "task_weights tasks": Rule(on_resume=HARMLESS),
+    "the?list?of?tools task_settings": Rule(on_resume=RESCORES),
     """run_name project disable_tqdm debug log_* logging_* save_* hub_* push_to_hub trackio_* wandb_* include_* do_*
     num_completions_to_print skip_memory_metrics restore_callback_states_from_checkpoint lr_scheduler_* warmup_*
     max_grad_norm ref_model_* eval_* load_best_model_at_end gradient_checkpointing* activation_checkpointing*

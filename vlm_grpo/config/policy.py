@@ -1,6 +1,7 @@
 """The flags of the commands that run a model outside training. They have the trainer's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.prompts import LimitFlags, PromptFlags
@@ -15,6 +16,7 @@ class RecipeFlag:
     config: list[str] = flag(
         [], "A recipe: a YAML file of training flags. Flags override it.", action="append", nargs=None
     )
+    tasks: list[dict[str, Any]] = field(default_factory=list)  # the recipe's; no flag
 
 
 @dataclass

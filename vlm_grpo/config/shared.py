@@ -38,6 +38,10 @@ class SharedFlags(PromptFlags, LimitFlags):
         False, "Replace an earlier run in output_dir, its checkpoints included.", on_resume=IGNORED
     )
 
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed  # type: ignore[attr-defined]
+
 
 @dataclass
 class SFTFlags(SharedFlags):

@@ -1,6 +1,7 @@
 """The flags of `train`. Some are TRL's, declared again with our defaults and rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from vlm_grpo.config.shared import SharedFlags
 from vlm_grpo.engines.flags import TrainingEngineFlags
@@ -29,6 +30,7 @@ class RewardArguments:
     reward_funcs: list[str] = flag(
         ["accuracy", "format"], "Rewards: built-in names, file.py:function, module:function or a reward model's id."
     )
+    tasks: list[dict[str, Any]] = field(default_factory=list)  # a recipe's; no flag
 
 
 @dataclass
@@ -49,6 +51,10 @@ class TrainFlags(SharedFlags, TrainingEngineFlags, RewardFlags, ToolFlags):
     # The objective
     learning_rate: float = flag(1e-6, "The peak learning rate.", at_least(0), HARMLESS)
     reward_weights: list[float] | None = flag(None, "One weight per reward.")
+    advantage_func: str = flag("grpo", "From a group's rewards to advantages: grpo, maxrl or file.py:function.")
+    loss_func: str | None = flag(
+        None, "The loss per token: grpo, cispo, sapo, vespo, dppo or file.py:function (default: that of loss_type)."
+    )
     beta: float = flag(0.0, "The weight of the KL penalty against the starting model.", at_least(0))
     kl_reward_coef: float = flag(
         0.0, "Take this × a completion's KL from its reward. `beta` is the KL in the loss.", at_least(0)
@@ -93,6 +99,12 @@ class TrainFlags(SharedFlags, TrainingEngineFlags, RewardFlags, ToolFlags):
     # The run
     max_skipped_updates: int = flag(
         3, "Non-finite gradients in a row before the run saves and stops.", at_least(1), HARMLESS
+    )
+    max_idle_rollouts: int = flag(
+        16,
+        "Rollouts in a row with no advantage in any group before the run stops. 0 is no limit.",
+        at_least(0),
+        HARMLESS,
     )
     rank_timeout: float = flag(
         RANK_TIMEOUT, "Seconds without a sign of life from a rank before the others exit.", POSITIVE, HARMLESS

@@ -4,8 +4,8 @@ import itertools
 import os
 from pathlib import Path
 
+from vlm_grpo.checkpoints.lock import held
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.training.checkpoints.lock import held
 
 DATA, MODEL, RESULT = "shapes", "model", "demo.json"
 OUTPUTS = (RESULT, MODEL, "run.jsonl", "run_samples", "report.html", DATA)  # DATA last: it marks the others as ours

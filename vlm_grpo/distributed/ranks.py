@@ -71,7 +71,8 @@ class Ranks:
         if not reports:
             return
         raised = failure or reports[0]
-        raise raised.everywhere() if isinstance(raised, VLMGRPOError) else raised
+        raised.on_every_rank = True  # type: ignore[attr-defined]  # as `VLMGRPOError.everywhere` marks ours
+        raise raised
 
     def leave_at_exit(self) -> None:
         """For a run that has ended well: after a failure, closing the process groups could wait for a dead peer."""

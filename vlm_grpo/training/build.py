@@ -1,22 +1,26 @@
 """From the flags of `vlm-grpo train` to a trainer."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+from datasets import Dataset
 from trl import ModelConfig
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.shared import ModelFlags
+from vlm_grpo.config.tasks import TaskEntry, for_task, named_for_task
 from vlm_grpo.config.train import RewardArguments
 from vlm_grpo.data import DataArguments
+from vlm_grpo.data.prompts import PromptFlags
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family
-from vlm_grpo.flags import flag
-from vlm_grpo.records import Example, Prompt
+from vlm_grpo.flags import declared_in, flag, flags_of
+from vlm_grpo.rewards import RewardFlags
 from vlm_grpo.rewards.registry import resolve_rewards
 from vlm_grpo.rewards.scorer import check_reward_flags
+from vlm_grpo.tasks import Task
 from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.inputs import load_inputs, model_keywords
+from vlm_grpo.training.inputs import RowLoader, model_keywords, open_family
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 
@@ -34,22 +38,42 @@ def build_trainer(
     ranks = Ranks(args.ddp_timeout)
     with ranks.together():
         toolbox = Toolbox.of(args)
-        check_reward_flags(resolve_rewards(*toolbox.with_rewards(rewards.reward_funcs, args.reward_weights)), args)
-
-    def encoder(family: Family) -> Callable[[Example], Prompt]:
-        toolbox.attach(family)  # the tools' descriptions count towards a prompt's length
-        return family.encode
-
-    inputs = load_inputs(model, data, args, ranks, encoder)
+        if rewards.tasks and data.dataset_name:
+            raise ConfigError("The recipe has tasks, and each has its own data. Drop the other dataset_name.")
+        for entry in rewards.tasks or [{}]:
+            funcs, weights = for_task(rewards, entry).reward_funcs, entry.get("reward_weights", args.reward_weights)
+            flags = for_task(flags_of(RewardFlags, args), entry)
+            check_reward_flags(resolve_rewards(*toolbox.with_rewards(funcs, weights)), flags)
+    family = open_family(model, args, ranks)
+    toolbox.attach(family)  # the tools' descriptions count towards a prompt's length
+    train_set, validation = _load_data(data, rewards.tasks, args, family, ranks)
     with model_keywords(model, args) as keywords:
         trainer = VLMGRPOTrainer(
             reward_funcs=rewards.reward_funcs,
             tools=toolbox,
             args=args,
-            train_dataset=inputs.train_set,
-            eval_dataset=inputs.eval_sets or None,
-            processing_class=inputs.family.processor,
+            train_dataset=train_set,
+            eval_dataset=validation or None,
+            processing_class=family.processor,
             **keywords,
         )
     trainer.run_flags = asdict(model) | asdict(data) | asdict(rewards)
     return trainer
+
+
+def _load_data(
+    data: DataArguments, entries: list[TaskEntry], args: VLMGRPOConfig, family: Family, ranks: Ranks
+) -> tuple[Dataset | list[Task], list[Task]]:
+    """The training set or its tasks, and the validation sets."""
+    tasks, validation = [], []
+    for entry in entries:
+        style = for_task(flags_of(PromptFlags, args), entry).prompt_style
+        loader = RowLoader(for_task(data, entry), style, family.encode, ranks)
+        reward_flags = {name: value for name, value in entry.items() if name in declared_in([RewardFlags])}
+        own = (entry.get("reward_funcs"), style, entry.get("reward_weights"), reward_flags)
+        tasks.append(Task(entry["name"], loader.training_set(), entry.get("weight", 1), *own))
+        sets = named_for_task(loader.validation_sets(), entry)
+        validation += [Task(name, rows) for name, rows in sets.items()]
+    loader = RowLoader(data, args.prompt_style, family.encode, ranks)
+    train_set = tasks or loader.training_set()
+    return train_set, validation + [Task(name, rows) for name, rows in loader.validation_sets().items()]

@@ -22,6 +22,7 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.vllm.settings import check_settings
 from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.families import Family
+from vlm_grpo.grpo.passes import Passes
 from vlm_grpo.planning.activations import update_tokens
 from vlm_grpo.planning.disk import check_disk
 from vlm_grpo.planning.engine import VLLMGpu
@@ -36,7 +37,6 @@ from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Prompt
 from vlm_grpo.training.engines import vllm_settings
 from vlm_grpo.training.rehearsal import made_up_groups, rehearse
-from vlm_grpo.training.update.passes import Passes
 
 LEAST_RESERVE = 1.0 * GIB  # on a GPU, no run gets by with less for CUDA and its activations
 REHEARSING_DEVICES = ("cuda",)  # elsewhere it would take as long as an update, and a lack of memory kills the process

@@ -10,7 +10,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.pretrained import load_config
-from vlm_grpo.training.checkpoints.saving import overridden
+from vlm_grpo.training.overrides import overridden
 
 
 @contextmanager

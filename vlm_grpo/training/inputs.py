@@ -1,6 +1,5 @@
 """What `train` and `sft` do alike before the model is loaded: complete the flags, read the data and check both."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from datasets import Dataset
 from transformers import TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from vlm_grpo.data import DataArguments, Examples, drop_bad_rows, load_eval_sets, load_train_set
+from vlm_grpo.checkpoints.comparison import check_before_loading
+from vlm_grpo.data import DataArguments, Examples, PromptStyle, drop_bad_rows, load_eval_sets, load_train_set
 from vlm_grpo.data.video_counts import first_of_each_kind
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
@@ -19,24 +19,20 @@ from vlm_grpo.families.adapters import adapter_config
 from vlm_grpo.families.pretrained import warn_if_outdated
 from vlm_grpo.planning.model import empty_model
 from vlm_grpo.records import Example
-from vlm_grpo.training.checkpoints.comparison import check_before_loading
-from vlm_grpo.training.checkpoints.saving import overridden
 from vlm_grpo.training.continuing import adapter_flags, continued_adapter
+from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.preflight import check_bitsandbytes, check_wandb_login, preflight
-
-logger = logging.getLogger(__name__)
 
 
 def completed(given: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, and those that follow from them. A config is not changed once it is built."""
     values = given | adapter_flags(given)
-    lora_flags = [name for name in given if name.startswith("lora_") or name in ("use_rslora", "use_dora")]
-    if "use_peft" not in values and any(given[name] for name in lora_flags):
-        logger.warning(
-            f"{lora_flags[0]} has no effect without --use_peft, so every weight will be trained. Pass --use_peft "
-            "true to train an adapter, or --use_peft false to confirm."
-        )
-    if given.get("eval_dataset_name") and given.get("eval_strategy", "no") == "no":
+    if any(value for name, value in given.items() if name.startswith("lora_") or name in ("use_rslora", "use_dora")):
+        values.setdefault("use_peft", True)
+    if (
+        any(each.get("eval_dataset_name") for each in (given, *given.get("tasks", ())))
+        and given.get("eval_strategy", "no") == "no"
+    ):
         # A validation set with no schedule of its own is run before the first step, with every save, and at the end.
         values["eval_on_start"] = given.get("eval_on_start", True)
         if given.get("save_strategy") == "epoch" and not given.get("eval_steps"):
@@ -53,26 +49,11 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
     return values | {"model_init_kwargs": chosen | (given.get("model_init_kwargs") or {})}
 
 
-@dataclass(frozen=True)
-class Inputs:
-    family: Family
-    train_set: Dataset
-    eval_sets: dict[str, Dataset]
-
-
-def load_inputs(
-    model: ModelConfig,
-    data: DataArguments,
-    args: Any,
-    ranks: Ranks,
-    encoder: Callable[[Family], Callable[[Example], Any]],
-) -> Inputs:
-    """Everything that can be checked without the weights. A row is usable if `encoder(family)` accepts it."""
+def open_family(model: ModelConfig, args: Any, ranks: Ranks) -> Family:
+    """Everything that can be checked without the rows and the weights."""
     with ranks.together():
         if not model.model_name_or_path:
             raise ConfigError("No model was given. Pass --model_name_or_path with a Hub name or a folder.")
-        if (args.eval_on_start or args.eval_strategy != "no") and not data.eval_dataset_name:
-            raise ConfigError("eval_strategy and eval_on_start need a validation set. Pass --eval_dataset_name.")
         preflight(args, (args.model_init_kwargs or {}).get("attn_implementation"))
         check_wandb_login(args)
         if model.load_in_4bit or model.load_in_8bit:
@@ -80,19 +61,36 @@ def load_inputs(
         check_before_loading(args)
         warn_if_outdated(model.model_name_or_path)
         source = {"trust_remote_code": args.trust_remote_code, "revision": model.model_revision}
-        family = family_from_pretrained(model.model_name_or_path, **source, **args.prompt_limits)
-        train_set, eval_sets = load_train_set(data), load_eval_sets(data)
+        return family_from_pretrained(model.model_name_or_path, **source, **args.prompt_limits)
 
-    def screened(rows: Dataset) -> Dataset:
+
+@dataclass(frozen=True)
+class RowLoader:
+    """A row is usable if `encode` accepts it."""
+
+    data: DataArguments
+    style: PromptStyle
+    encode: Callable[[Example], object]
+    ranks: Ranks
+
+    def training_set(self) -> Dataset:
+        with self.ranks.together():
+            rows = load_train_set(self.data)
+        return self._screened(rows)
+
+    def validation_sets(self) -> dict[str, Dataset]:
+        with self.ranks.together():
+            sets = load_eval_sets(self.data)
+        return {name: self._screened(rows) for name, rows in sets.items()}
+
+    def _screened(self, rows: Dataset) -> Dataset:
         """Encoding every row is slow, so it is done only to drop some. Else the first of a kind stands for the rest."""
-        if data.skip_bad_rows:
-            return drop_bad_rows(rows, encoder(family), args.prompt_style, ranks)
-        with ranks.together():
+        if self.data.skip_bad_rows:
+            return drop_bad_rows(rows, self.encode, self.style, self.ranks)
+        with self.ranks.together():
             for index in first_of_each_kind(rows):
-                encoder(family)(Examples(rows, args.prompt_style)[index])
+                self.encode(Examples(rows, self.style)[index])
         return rows
-
-    return Inputs(family, screened(train_set), {name: screened(rows) for name, rows in eval_sets.items()})
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import shutil
 from importlib import metadata
 from typing import Any
 
-import torch
 import transformers
 from packaging.specifiers import SpecifierSet
 from transformers import integrations
@@ -41,6 +40,8 @@ logger = logging.getLogger(__name__)
 def preflight(args: Any, attention: Any = None) -> None:
     """For `train` and `sft`. `attention` is the `attn_implementation` with which the model will be loaded."""
     _check_transformers(transformers.__version__)
+    if args.max_steps <= 0 and args.num_train_epochs <= 0:
+        raise ConfigError("num_train_epochs is 0, so there is nothing to do. Raise it, or pass --max_steps.")
     if os.path.isfile(args.output_dir):
         raise ConfigError(f"output_dir is {args.output_dir}, which is a file. Give a folder.")
     if args.optim in _BITSANDBYTES_OPTIMIZERS:
@@ -72,28 +73,6 @@ def check_wandb_login(args: Any) -> None:
             f"report_to=wandb cannot log in ({error}). Run `wandb login`, or set WANDB_API_KEY. Or set "
             "WANDB_MODE=offline to keep wandb's log on disk."
         ) from error
-
-
-def warn_of_no_change(args: Any) -> None:
-    no_steps = args.max_steps <= 0 and args.num_train_epochs <= 0
-    if (no_steps or not args.learning_rate) and args.process_index == 0:
-        logger.warning(f"{'num_train_epochs' if no_steps else 'learning_rate'} is 0, so the weights will not change.")
-
-
-def warn_of_rounding(model: Any, args: Any) -> None:
-    """Without DeepSpeed the optimiser has no master copy, and adds each update to the weight in the weight's dtype."""
-    dtypes = {weight.dtype for weight in model.parameters() if weight.requires_grad and weight.element_size() == 2}
-    if not dtypes or args.deepspeed_plugin is not None or args.process_index != 0:
-        return
-    dtype = min(dtypes, key=str)
-    logger.warning(
-        "Weights are trained in %s with no float32 master copy. An update under %.2g of a weight's size is rounded "
-        "away, so at learning_rate=%g many weights may never change. Load the model with --dtype float32 (--bf16 true "
-        "still computes in 16 bits), or use --deepspeed zero2 or zero3, or train an adapter on the unquantised model.",
-        str(dtype).removeprefix("torch."),
-        torch.finfo(dtype).eps / 4,
-        args.learning_rate,
-    )
 
 
 def _check_transformers(version: str) -> None:

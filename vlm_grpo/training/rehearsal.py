@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from vlm_grpo.grpo.batches import Trajectories, Trajectory
+from vlm_grpo.grpo.passes import Passes
 from vlm_grpo.planning.activations import BatchSize
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Completion, Prompt
-from vlm_grpo.training.update.passes import Passes
-from vlm_grpo.training.update.updates import Trajectories, Trajectory
 
 
 def made_up_groups(batch: BatchSize, prompt: Prompt, token: int, packed: bool) -> list[Trajectories]:

@@ -1,62 +1,64 @@
-"""`VLMGRPOTrainer`: TRL's GRPO loss on rollouts that are drawn, scored and trained a group at a time."""
+"""`VLMGRPOTrainer`: the Trainer's loop and callbacks around the step of `vlm_grpo.grpo`."""
 
-from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import TrainerControl
+from trl import GRPOTrainer
 
+from vlm_grpo.checkpoints.digests import code_digest
+from vlm_grpo.checkpoints.flags import code_setting
+from vlm_grpo.checkpoints.progress import load_progress, save_progress
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.machine import default_attention
+from vlm_grpo.distributed.gathering import unsharded
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.evaluation import ValidationSet, validate
 from vlm_grpo.families import load_family
+from vlm_grpo.grpo import hooks
+from vlm_grpo.grpo.advantages import ADVANTAGES, AdvantageFunc, Advantages
+from vlm_grpo.grpo.feed import PromptFeed
+from vlm_grpo.grpo.learner import Learner
+from vlm_grpo.grpo.loss import LOSSES, LossFunc
+from vlm_grpo.grpo.objective import Objective
+from vlm_grpo.grpo.passes import Passes
+from vlm_grpo.grpo.rollouts import Rollout, RolloutQueue
+from vlm_grpo.grpo.step import Step
 from vlm_grpo.records import Group, ScoredGroup
-from vlm_grpo.rewards.registry import resolve_rewards
-from vlm_grpo.rewards.scorer import Scorer
-from vlm_grpo.rollout import metrics
-from vlm_grpo.rollout.buffered import BufferedSource
-from vlm_grpo.rollout.feed import PromptFeed
-from vlm_grpo.rollout.source import Rollout, RolloutSource
+from vlm_grpo.rewards import Scorer
+from vlm_grpo.runlog.facts import RunFacts
 from vlm_grpo.sampling.stream import Stream
 from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.callbacks.facts import RunFacts
+from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.callbacks.meter import StepMeter
-from vlm_grpo.training.callbacks.reporting import add_reporting
-from vlm_grpo.training.callbacks.stopping import StoppingCallback
-from vlm_grpo.training.checkpoints.resuming import ResumingTrainer
-from vlm_grpo.training.checkpoints.saving import overridden
+from vlm_grpo.training.callbacks.stuck import StuckCallback
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
 from vlm_grpo.training.float32_head import tied_float32_head
-from vlm_grpo.training.preflight import preflight, warn_of_no_change, warn_of_rounding
+from vlm_grpo.training.overrides import overridden, refuse_idle_overrides
+from vlm_grpo.training.preflight import preflight
+from vlm_grpo.training.reference import Reference
 from vlm_grpo.training.reward_models import as_functions
-from vlm_grpo.training.sets import prompt_sampler, training_rows, validation_rows
-from vlm_grpo.training.update.learner import Learner
-from vlm_grpo.training.update.loss_inputs import LossInputs
-from vlm_grpo.training.update.passes import Passes
-from vlm_grpo.training.update.planner import Planner
-from vlm_grpo.training.update.reference import Reference
-from vlm_grpo.training.update.updates import Update
+from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_own_metrics, rollout_metrics
+from vlm_grpo.training.tasks import Tasks
 from vlm_grpo.training.validation import run_validation
-from vlm_grpo.training.zero3.gathering import whole_model
-from vlm_grpo.training.zero3.leaves import LeafModules
 
 
-class VLMGRPOTrainer(ResumingTrainer):
-    """`GRPOTrainer` for vision-language models, with the same arguments. Rewards may also be given by name."""
+class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
+    """`GRPOTrainer` for vision-language models. It takes the same arguments, and two hooks.
+
+    Rewards and hooks may also be given by name, and `train_dataset` may be a list of `Task`s.
+    """
 
     args: VLMGRPOConfig
-    control: TrainerControl
-    _loss_inputs: LossInputs | None = None  # lasts one call of `_compute_loss`
 
     def __init__(
         self,
@@ -74,56 +76,117 @@ class VLMGRPOTrainer(ResumingTrainer):
         tools: Any = None,
         rollout_func: Any = None,
         environment_factory: Any = None,
+        advantage_func: AdvantageFunc | str | None = None,
+        loss_func: LossFunc | str | None = None,
     ) -> None:
+        refuse_idle_overrides(type(self), VLMGRPOTrainer)
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or VLMGRPOConfig(f"{name.split('/')[-1]}-GRPO")
-        _check_arguments(args, rollout_func)
-        self.toolbox = _toolbox(args, tools, environment_factory, rollout_func)
-        reward_funcs, self._weights = self.toolbox.with_rewards(reward_funcs, args.reward_weights)
-        reward_funcs = resolve_rewards(reward_funcs, self._weights)
-        self.toolbox.warn_of_idle(reward_funcs)
-        train_dataset = self.toolbox.rows(train_dataset, args.prompts_per_rollout, args.max_steps)
-        self.run_flags: dict[str, Any] = {}  # those of the command line that `args` does not hold
-        self.ranks = Ranks(args.ddp_timeout)
-        self.examples = training_rows(train_dataset, args)
-        self.validation_sets = validation_rows(eval_dataset, args)
+        if not isinstance(args, VLMGRPOConfig):
+            raise ConfigError(f"args is a {type(args).__name__}. Build a VLMGRPOConfig with the same keywords.")
+        self.advantage_func = hooks.resolve(advantage_func or args.advantage_func, "advantage_func", ADVANTAGES)
+        loss_func = loss_func or args.loss_func or LOSSES.get(args.loss_type, "grpo")
+        self.loss_func = hooks.resolve(loss_func, "loss_func", LOSSES)
+        self.ranks, self.toolbox = Ranks(args.ddp_timeout), Toolbox.of(args, tools, environment_factory)
+        _check_rollout_func(rollout_func, args, self.toolbox)
+        self.tasks = Tasks(train_dataset, eval_dataset, reward_funcs, self.toolbox, args)
         loading = args.model_init_kwargs
         if isinstance(model, str) and (attention := default_attention(args)):
             loading = {"attn_implementation": attention, **(loading or {})}
         preflight(args, (loading or {}).get("attn_implementation") if isinstance(model, str) else None)
         refuse_what_cannot_fit(model, args, self.ranks, peft_config, quantization_config, optimizers[0] is not None)
         sample = rollout_func and (lambda prompts: rollout_func(prompts, self))
-        self._engines = EngineBuilder(args, self.ranks, self.toolbox, [train_dataset, eval_dataset], sample)
-        self._engines.prepare(model, processing_class, peft_config, quantization_config)
-        # The parent would start an engine of its own, builds a reference model only for `beta`, and looks at one row.
-        beta = args.beta or args.kl_reward_coef
+        engines = EngineBuilder(args, self.ranks, self.toolbox, self.tasks.datasets, sample)
+        engines.prepare(model, processing_class, peft_config, quantization_config)
+
+        # The parent loads the models. It would start an engine of its own, builds a reference only for `beta`, and
+        # looks at one row.
+        rewards = [func for own in self.tasks.all_rewards for func in own.funcs]
+        first_row, beta = Dataset.from_list([{"prompt": self.tasks.rows[0].prompt}]), args.beta or args.kl_reward_coef
         with (
-            overridden(args, use_vllm=False, beta=beta, model_init_kwargs=loading, reward_weights=self._weights),
+            overridden(args, use_vllm=False, beta=beta, model_init_kwargs=loading, reward_weights=None),
             tied_float32_head(model, args, peft_config),
         ):
-            first_row = Dataset.from_list([{"prompt": self.examples[0].prompt}])
             super().__init__(
-                *(model, reward_funcs, args, first_row, eval_dataset, processing_class, reward_processing_classes),
-                *(callbacks, optimizers, quantization_config, peft_config),
+                *(model, rewards, args, first_row, first_row if self.tasks.validation else None, processing_class),
+                *(reward_processing_classes, callbacks, optimizers, quantization_config, peft_config),
                 rollout_func=rollout_func,
             )
-        self.use_vllm, self.beta, self.train_dataset = args.use_vllm, args.beta, train_dataset
-        self._assemble()
+        self.use_vllm, self.beta = args.use_vllm, args.beta
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._assemble(engines)
 
-    # ---- one update
+    def _assemble(self, engines: EngineBuilder) -> None:
+        args, ranks = self.args, self.ranks
+        policy = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+        self.family = family = load_family(policy.config, self.processing_class, **args.prompt_limits)
+        self.toolbox.attach(family, args.vllm_max_model_length if args.use_vllm else None)
+        for module in family.tower(policy) if args.freeze_vision_tower else ():
+            module.requires_grad_(False)
+        self.tasks.build_scorers(
+            as_functions(self.reward_funcs, self.reward_func_names, self.reward_processing_classes, args)
+        )
+        self.meter = StepMeter(self.record, ranks, policy, args, lambda: self.engine.work())
+        self.passes = Passes(policy, family, args, ranks, self.meter, self.accelerator.autocast, self.aux_loss_enabled)
+        self.sampling = training_sampling(args, family, self.eos_token_ids)
+        stuck = StuckCallback(ranks, self.advantage_func not in ADVANTAGES.values(), lambda e: self.stopping.fail(e))
+        self._set_up_run(self.meter, *[stuck] * (self.loss_func in LOSSES.values()))
+        frozen_tower, version = self.passes.reuses_features, lambda: self.state.global_step
+        self.engine = engines.build(self.model, family, self._whole_model, frozen_tower, version)
+        self.fitting = Fitting(
+            args=args,
+            ranks=ranks,
+            passes=self.passes,
+            accelerator=self.accelerator,
+            family=family,
+            examples=self.tasks.rows,
+            model=self.model,
+            wrapped_model=lambda: self.model_wrapped,
+        )
+        self.add_callback(self.fitting)
 
-    def _make_update(self, model: Any, step: int) -> Tensor:
-        if not self.updates:
-            rollout = self.source.take(step)  # publishes the weights, then samples and scores
-            rollout, self.updates = self.planner.plan(rollout)  # advantages, and the old and reference passes
-            self._log_rollout(rollout)
-        return self.learner.apply(model, self._next_update(step))
+    def _build_step(self, feed: PromptFeed) -> Step:
+        args, ranks, updates = self.args, self.ranks, self.args.updates_per_rollout * self.args.num_iterations
+        rollouts = RolloutQueue(
+            feed=feed,
+            engine=self.engine,
+            sampling=self.sampling,
+            score=lambda groups: self.tasks.score(groups, self._score, self._log_completion_extra),
+            meter=self.meter,
+            ranks=ranks,
+            prompts=args.prompts_per_rollout,
+            updates=updates,
+            last_step=lambda: self.state.max_steps,
+            lead=int(args.overlap_rollouts) if args.max_staleness is None else args.max_staleness - (updates - 1),
+            drains=args.max_staleness is None,
+            dynamic_rounds=args.dynamic_sampling_rounds,
+        )
+        balancing = self.router_aux_loss_coef * self.aux_loss_enabled
+        shared: dict[str, Any] = {"args": args, "ranks": ranks}
+        objective = Objective(**shared, func=self.loss_func, balancing_coef=balancing, entropy_coef=args.entropy_coef)
+        parts = {"passes": self.passes, "meter": self.meter, "accelerator": self.accelerator, "record": self.record}
+        return Step(
+            **shared,
+            rollouts=rollouts,
+            advantages=Advantages(self.advantage_func, self.tasks.weights_of, **shared),
+            learner=Learner(**shared | parts, objective=objective),
+            old=partial(self.passes.note_old, self.model),
+            reference=Reference(self.ref_model, self.model, self.accelerator, self.passes),
+            report=self._log_rollout,
+        )
 
-    def _next_update(self, step: int) -> Update:
-        self.source.before_update(step, len(self.updates))  # the engine may start on a later rollout
-        update = self.updates.popleft()
-        self._record_largest(self.source.staleness((row.completion for rows in update.groups for row in rows), step))
-        return update
+    # ---- training
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
+        """`resume_from_checkpoint` is a folder, or "auto" (or True) for the newest whole one. None is the flag."""
+        args, tasks = self.args, self.tasks
+        with self.ranks.together():  # before an earlier run is overwritten
+            if self.rollout_func is None:
+                tasks.check_references()
+        feed = PromptFeed(tasks.rows, tasks.sampler(), self.family, self.ranks, args.seed, args.dataloader_num_workers)
+        self.step = self._build_step(feed)
+        with closing(feed), closing(self.engine):
+            return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The whole update, at the last of the Trainer's accumulation steps: how many passes it takes varies."""
@@ -132,82 +195,65 @@ class VLMGRPOTrainer(ResumingTrainer):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        loss = self._make_update(model, self.state.global_step)
-        self.stopping.skipped_in_a_row = self.learner.skipped_in_a_row
+        loss = self.step(model, self.state.global_step)
+        self.stopping.skipped_in_a_row = self.step.learner.skipped_in_a_row
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             torch.cuda.empty_cache()
         return loss
 
-    def _loss(self, model: Any, inputs: LossInputs) -> Tensor:
-        with overridden(self, _loss_inputs=inputs, current_gradient_accumulation_steps=inputs.divisor):
-            loss = self.compute_loss(model, inputs.tensors)
-        if inputs.plain_aux_loss is not None:  # TRL has logged the weighted one
-            self._metrics["train"]["aux_loss"][-1] = (
-                self.accelerator.gather(inputs.plain_aux_loss.detach()).mean().item()
-            )
-        return loss
-
-    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Any, Any]:
-        """TRL's loss asks for the log-probs that the learner has just computed. Any other caller gets stock's."""
-        if (inputs := self._loss_inputs) is None:
-            return super()._get_per_token_logps_and_entropies(*args, **kwargs)
-        return inputs.policy_logps, inputs.entropies, inputs.aux_loss
-
-    # ---- the run
-
-    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None) -> Any:
-        """`resume_from_checkpoint` is a folder, or "auto" (or True) for the newest whole one. None is the flag."""
-        args = self.args
-        with self.ranks.together():  # before an earlier run is overwritten
-            if not isinstance(self.examples, Stream) and self.rollout_func is None:
-                self.scorer.check_golds(self.examples)
-        sampler = prompt_sampler(self.examples, args)
-        feed = PromptFeed(self.examples, sampler, self.family, self.ranks, args.seed, args.dataloader_num_workers)
-        self.source = self._build_source(feed)
-        self.updates = deque()
-        with closing(feed), closing(self.engine):
-            return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
-
     def get_train_dataloader(self) -> DataLoader:
-        """Empty batches that only count out the Trainer's steps. Which rows come next is up to the `RolloutSource`."""
-        if isinstance(self.examples, Stream):
+        """Empty batches that only count out the Trainer's steps. Which rows come next is up to the sampler."""
+        if isinstance(self.tasks.rows, Stream):
             ticks: Any = _EndlessTicks()
         else:
-            rollouts = max(1, len(self.examples) // self.args.prompts_per_rollout)
+            rollouts = max(1, len(self.tasks.rows) // self.args.prompts_per_rollout)
             ticks = range(rollouts * self.args.steps_per_generation * self.args.num_iterations)
         return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
 
     def num_examples(self, dataloader: DataLoader) -> int:
-        return len(self.train_dataset)
+        return len(self.tasks.rows)  # type: ignore[arg-type]  # the Trainer does not ask of a stream
+
+    @contextmanager
+    def _whole_model(self) -> Iterator[None]:
+        with self.accelerator.autocast(), unsharded([self.model]):
+            yield
+
+    def _score(self, scorer: Scorer, groups: Sequence[Group], log_extra: Callable[..., None]) -> list[ScoredGroup]:
+        given = {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": log_extra}
+        texts, convention = self.family.decode(groups), self.family.box_convention
+        return scorer.score(groups, texts, convention, self.args.max_completion_length, **given)
+
+    # ---- validation
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         if eval_dataset is None or isinstance(eval_dataset, str):
-            sets = [vset for vset in self.validation_sets if eval_dataset in (None, vset.name)]
+            sets = {vset: own for vset, own in self.tasks.validation.items() if eval_dataset in (None, vset.name)}
         else:
-            with overridden(self.args, eval_sampling=None):
-                sets = validation_rows(eval_dataset, self.args)
+            sets = self.tasks.validation_of(eval_dataset)
         with ExitStack() as stack:
             stack.callback(self.model.train, self.model.training)
             self.model.eval()  # which is how TRL's `log` tells validation from training
             if self.is_in_train:
-                self.source.settle()
+                self.step.rollouts.settle()
             else:
                 stack.callback(self.engine.close)
-            results = run_validation(sets, self._validate, metric_key_prefix)
+            results = run_validation(
+                list(sets), lambda vset: self._validate(vset, sets[vset].scorer), metric_key_prefix
+            )
             with overridden(self, log_completions=False):
                 self.log(results)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
         return results
 
-    def _validate(self, vset: ValidationSet) -> dict[str, float]:
+    def _validate(self, vset: ValidationSet, scorer: Scorer) -> dict[str, float]:
         self.engine.publish(self.state.global_step)
         result = validate(
             vset,
             family=self.family,
             engine=self.engine,
-            score=self._score,
+            score=lambda groups: self._score(scorer, groups, lambda *_: None),
             sampling=replace(self.sampling, with_support=False),
             ranks=self.ranks,
             seed=self.args.seed,
@@ -215,147 +261,84 @@ class VLMGRPOTrainer(ResumingTrainer):
             keep_samples=self.args.eval_samples_to_log,
             on_groups=lambda _: self.stopping.interrupt_validation(),
         )
-        self._pending_extra_logs.clear()
         if self.ranks.is_main and result.samples:
             self.notify("on_validation_samples", name=vset.name or "validation", groups=result.samples)
-        return result.metrics | metrics.rewards_own_metrics(self._pending_metrics, self.ranks)
+        return result.metrics | rewards_own_metrics(self._pending_metrics, self.ranks)
 
-    def _score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
-        hooks = {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
-        texts, convention = self.family.decode(groups), self.family.box_convention
-        return self.scorer.score(groups, texts, convention, self.args.max_completion_length, **hooks)
+    # ---- checkpoints
 
-    # ---- the parts
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self.step.rollouts.settle()
+        super()._save_checkpoint(model, trial)
 
-    def _assemble(self) -> None:
-        args = self.args
-        policy = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
-        self.family = load_family(policy.config, self.processing_class, **self.args.prompt_limits)
-        self.toolbox.attach(self.family, args.vllm_max_model_length if args.use_vllm else None)
-        if self.args.freeze_vision_tower:
-            for module in self.family.tower(policy):
-                module.requires_grad_(False)
-        self.passes = Passes(policy, self.family, self.args, self.ranks)
-        self.meter = StepMeter(self.record, self.ranks, policy, self.args, lambda: self.engine.work())
-        shared: dict[str, Any] = {"args": args, "ranks": self.ranks, "passes": self.passes, "meter": self.meter}
-        self.planner = Planner(
-            **shared,
-            accelerator=self.accelerator,
-            model=self.model,
-            reference=Reference(self.ref_model, self.model, self.accelerator),
-            has_other_terms=self._entropy_bonus_enabled or self.aux_loss_enabled,
-        )
-        self.learner = Learner(
-            **shared,
-            accelerator=self.accelerator,
-            loss=self._loss,
-            record=self.record,
-            balances_experts=self.aux_loss_enabled,
-        )
-        funcs = as_functions(self.reward_funcs, self.reward_func_names, self.reward_processing_classes, args)
-        self.scorer = Scorer(funcs, self._weights, args)
-        self.sampling = training_sampling(args, self.family, self.eos_token_ids)
-        around = partial(whole_model, self.model, self.accelerator)
-        version = lambda: self.state.global_step  # noqa: E731
-        self.engine = self._engines.build(self.model, self.family, around, self.passes.reuses_features, version)
-        warn_of_rounding(self.model, args)
-        warn_of_no_change(args)
-        self.fitting = Fitting(
-            args=args,
-            ranks=self.ranks,
-            passes=self.passes,
-            accelerator=self.accelerator,
-            family=self.family,
-            examples=self.examples,
-            model=self.model,
-            wrapped_model=lambda: self.model_wrapped,
-        )
-        self.stopping = StoppingCallback(self.ranks)
-        leaves = LeafModules(lambda: (self.model_wrapped, self.ref_model))
-        for callback in (leaves, self.fitting, self.meter, self.stopping):
-            self.add_callback(callback)
-        add_reporting(self.callback_handler, self._run_facts)
+    def _save_progress(self, folder: Path) -> None:
+        save_progress(folder, self.step, self._moving_reference())
 
-    def _build_source(self, feed: PromptFeed) -> RolloutSource:
-        args = self.args
-        parts: dict[str, Any] = {
-            "feed": feed,
-            "engine": self.engine,
-            "sampling": self.sampling,
-            "score": self._score,
-            "check": self.scorer.check_rewarded,
-            "timed": self.meter.stage,
-            "ranks": self.ranks,
-            "prompts": args.prompts_per_rollout,
-            "updates": args.updates_per_rollout * args.num_iterations,
-            "dynamic_rounds": args.dynamic_sampling_rounds,
-            "overlap_until": lambda: self.state.max_steps - 1 if args.overlap_rollouts else 0,
-        }
-        if args.max_staleness is None:
-            return RolloutSource(**parts)
-        return BufferedSource(**parts, max_staleness=args.max_staleness, last_step=lambda: self.state.max_steps)
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if (resume := self.checkpoints.resume) and (news := load_progress(resume, self.step, self._moving_reference())):
+            self.checkpoints.tell(f"  {news}")
+
+    def _moving_reference(self) -> list[Tensor]:
+        weights = self.ref_model.parameters() if self.args.sync_ref_model else ()
+        return [getattr(weight, "ds_tensor", weight).data for weight in weights]
+
+    def _frozen_models(self) -> list[Any]:
+        return [self.ref_model]
 
     # ---- reporting
 
     def _run_facts(self) -> RunFacts:
+        rewards = dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
+        given = {
+            "reward_funcs": list(rewards),
+            "rollout_func": self.rollout_func,
+            "the list of tools": self.toolbox.names,
+        }
+        given |= {code_setting(name): code_digest(function) for name, function in rewards.items()}
+        for flag in ("advantage_func", "loss_func"):
+            given[code_setting(flag, "hook")] = code_digest(getattr(self, flag)) or hooks.name_of(getattr(self, flag))
         return RunFacts(
-            examples=self.examples,
+            examples=self.tasks.rows,
+            tasks=self.tasks.facts(),
             family=self.family,
-            validation_rows={vset.name: len(vset.examples) for vset in self.validation_sets},
+            validation_sets={vset.name: vset.examples for vset in self.tasks.validation},  # type: ignore[misc]
             flags=self.run_flags,
-            checkpoint=self.resumed_from,
-            rewards=list(self.scorer.funcs),
-            accuracy_reward=self.scorer.accuracy_name,
+            given=given | self.tasks.settings(),
+            checkpoint=self.checkpoints.resumed_from,
             tools=self.toolbox.names,
         )
 
     def record(self, values: dict[str, float]) -> None:
-        """Add to the metrics of the next log line."""
+        """Add to the next log line, which has the mean of what was recorded since the last, and the largest lag."""
         for name, value in values.items():
-            self._metrics["train"][name].append(value)
-
-    def _record_largest(self, values: dict[str, float]) -> None:
-        """A log line is the mean of what was recorded since the last, so only the largest is kept."""
-        for name, value in values.items():
-            self._metrics["train"][name] = [max([value, *self._metrics["train"][name]])]
+            recorded = self._metrics["train"][name]
+            recorded[:] = [max([value, *recorded])] if name == "rollout/version_lag" else [*recorded, value]
 
     def notify(self, event: str, **facts: Any) -> None:
         """Call the callbacks that have a method for one of our own events."""
-        with self.ranks.together() if event == "on_rollouts" else nullcontext():
-            for callback in self.callback_handler.callbacks:
-                if handler := getattr(callback, event, None):
-                    handler(self.args, self.state, self.control, **facts)
+        self.control = self.callback_handler.call_event(event, self.args, self.state, self.control, **facts)
 
     def _log_rollout(self, rollout: Rollout) -> None:
-        groups = rollout.groups
-        figures, tokens = metrics.rollout_metrics(groups, self.ranks)
-        self.record(figures | rollout.metrics | metrics.rewards_own_metrics(self._pending_metrics, self.ranks))
+        figures, tokens = rollout_metrics(rollout.groups, self.ranks)
+        self.record(figures | rollout.metrics | rewards_own_metrics(self._pending_metrics, self.ranks))
         self.state.num_input_tokens_seen += tokens
         self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
         if self.log_completions:
-            metrics.fill_completions_table(
-                self._logs, groups, self._pending_extra_logs, self.log_multimodal, self.ranks
+            fill_completions_table(
+                self._logs, rollout.groups, self._pending_extra_logs, self.log_multimodal, self.ranks
             )
         self._pending_extra_logs.clear()
-        self.notify("on_rollouts", groups=groups)
+        self.notify("on_rollouts", groups=rollout.groups)
 
 
 class _EndlessTicks(IterableDataset):
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[int]:
         return iter(int, 1)
 
 
-def _check_arguments(args: Any, rollout_func: Any) -> None:
-    if not isinstance(args, VLMGRPOConfig):
-        raise ConfigError(f"args is a {type(args).__name__}. Build a VLMGRPOConfig with the same keywords.")
-    if rollout_func and args.overlap_rollouts:
-        raise ConfigError("rollout_func runs on the ranks, so it cannot overlap with training. Drop overlap_rollouts.")
-    if rollout_func and args.max_staleness is not None:
-        raise ConfigError("rollout_func runs on the ranks, so it cannot run ahead of training. Drop max_staleness.")
-
-
-def _toolbox(args: VLMGRPOConfig, tools: Any, environment_factory: Any, rollout_func: Any) -> Toolbox:
-    toolbox = Toolbox.of(args, tools, environment_factory)
-    if toolbox and rollout_func:
+def _check_rollout_func(rollout_func: Any, args: VLMGRPOConfig, toolbox: Toolbox) -> None:
+    if rollout_func and (args.overlap_rollouts or args.max_staleness is not None):
+        raise ConfigError("rollout_func runs on the ranks, between updates. Drop overlap_rollouts and max_staleness.")
+    if rollout_func and toolbox:
         raise ConfigError("rollout_func runs its own turns, so it cannot be given tools. Drop one of the two.")
-    return toolbox

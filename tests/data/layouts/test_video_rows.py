@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.data.clips import clip, number_of, numbered
 from tests.data.samples import jsonl, picture, read
+from vlm_grpo.checkpoints.digests import row_digests
 from vlm_grpo.cli import main
 from vlm_grpo.data import Examples, PromptStyle, load_rows, read_example, worked_answer, write_parquet
 from vlm_grpo.data.fingerprints import fingerprint
@@ -16,7 +17,6 @@ from vlm_grpo.data.media_counts import most_videos
 from vlm_grpo.data.store import parquet
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.training.checkpoints.digests import row_digests
 
 FRAMES = [f"{number}.png" for number in range(4)]
 ANSWER = {"role": "assistant", "content": "7"}

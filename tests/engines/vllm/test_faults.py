@@ -53,7 +53,7 @@ def interrupt(process, times):
     for _ in range(times):
         process.suspend()
         time.sleep(1)
-        process.resume()
+        process.checkpoints.resume()
         time.sleep(0.05)
 
 

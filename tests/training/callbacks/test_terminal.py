@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from tests.runlog.groups import make_group
 from vlm_grpo.errors import DataError
 from vlm_grpo.runlog import has_run, read_events
-from vlm_grpo.training.callbacks.facts import RunFacts
+from vlm_grpo.runlog.facts import RunFacts, TaskFacts
 from vlm_grpo.training.callbacks.reporting import add_reporting
 
 ROWS = [{"labels": torch.ones(1)}] * 8
@@ -32,7 +32,8 @@ class Unreadable:
 def plain_trainer(folder, **flags):
     flags = {"max_steps": 6, "logging_steps": 1, "save_steps": 3, "learning_rate": 0, "use_cpu": True, **flags}
     trainer = Trainer(Constant(), TrainingArguments(str(folder), **flags), train_dataset=ROWS, eval_dataset=ROWS)
-    add_reporting(trainer.callback_handler, lambda: RunFacts(examples=ROWS, family=Unreadable(), flags={"extra": 1}))
+    facts = RunFacts(examples=ROWS, tasks=[TaskFacts(examples=ROWS)], family=Unreadable(), flags={"extra": 1})
+    add_reporting(trainer.callback_handler, lambda: facts)
     return trainer
 
 

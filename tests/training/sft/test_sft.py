@@ -82,7 +82,7 @@ def test_prompts_are_those_of_grpo_under_the_same_flags(flags):
     grpo = command.build_trainer(*parse_flags("train", command.FLAG_GROUPS, argv))
     sft = build_trainer(argv[:-2])
     for index in range(4):
-        prompt, batch = grpo.family.encode(grpo.examples[index]), sft.data_collator([sft.train_dataset[index]])
+        prompt, batch = grpo.family.encode(grpo.tasks.rows[index]), sft.data_collator([sft.train_dataset[index]])
         assert batch["input_ids"][batch["labels"] == -100].tolist() == prompt.ids
         assert all(torch.equal(batch[name], tensor) for name, tensor in prompt.vision.items())
 

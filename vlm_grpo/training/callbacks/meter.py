@@ -2,10 +2,8 @@
 
 import resource
 import sys
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from itertools import zip_longest
 from operator import sub
 from statistics import fmean
@@ -17,12 +15,13 @@ from trl.trainer.utils import get_peak_flops
 
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import Work
+from vlm_grpo.grpo.meter import Meter
 
 STAGES = ("data", "sync", "generate", "reward", "old", "reference", "policy", "optimizer")
 PASSES = {"old": 2, "reference": 2, "policy": 6}  # operations a parameter and token
 
 
-class StepMeter(TrainerCallback):
+class StepMeter(Meter, TrainerCallback):
     def __init__(
         self,
         record: Callable[[dict[str, float]], None],
@@ -31,9 +30,10 @@ class StepMeter(TrainerCallback):
         args: Any,
         work: Callable[[], list[Work]] = list,
     ) -> None:
+        super().__init__(args.device)
         self.work, self._work_before = work, list[Work]()
         self.split = _split(args, ranks)
-        self.record, self.ranks, self.device = record, ranks, args.device
+        self.record, self.ranks = record, ranks
         weights = {*model.get_decoder().parameters()} - {*model.get_input_embeddings().parameters()}
         weights |= {*model.get_output_embeddings().parameters()}
         self.parameters = sum(getattr(p, "ds_numel", p.numel()) for p in weights)
@@ -41,28 +41,20 @@ class StepMeter(TrainerCallback):
         if self.device.type == "cuda":
             dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else str(model.dtype).removeprefix("torch.")
             self.peak_flops = get_peak_flops(torch.cuda.get_device_name(self.device), dtype)
-        self.seconds = dict.fromkeys(STAGES, 0.0)
-        self.tokens: Counter[str] = Counter()  # computed in each pass, and "unshared": the policy's, a row at a time
         self._started = self._optimizer_started = 0.0
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        start = self._now()
-        yield
-        self.seconds[name] += self._now() - start
-
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.seconds, self.tokens, self._started = dict.fromkeys(STAGES, 0.0), Counter(), self._now()
+        self.seconds, self.tokens, self._started = defaultdict(float, dict.fromkeys(STAGES, 0.0)), Counter(), self.now()
         self._work_before = self.work()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._optimizer_started = self._now()
+        self._optimizer_started = self.now()
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.seconds["optimizer"] += self._now() - self._optimizer_started
-        elapsed = self._now() - self._started
+        self.seconds["optimizer"] += self.now() - self._optimizer_started
+        elapsed = self.now() - self._started
         everyone = self.ranks.gather((self.tokens, self._peak_bytes()))
         tokens: Counter[str] = sum((tokens for tokens, _ in everyone), Counter())
         metrics = {f"time/{stage}": seconds for stage, seconds in self.seconds.items()} | {
@@ -88,11 +80,6 @@ class StepMeter(TrainerCallback):
             "perf/engine_wait_share": fmean(min(max(1 - work.seconds / elapsed, 0), 1) for work in engines),
             "perf/engine_steps": sum(work.steps for work in engines),
         }
-
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
 
     def _peak_bytes(self) -> int:
         if self.device.type == "cuda":

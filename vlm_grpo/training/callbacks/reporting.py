@@ -7,7 +7,7 @@ from transformers.integrations import WandbCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import CallbackHandler
 
-from vlm_grpo.training.callbacks.facts import RunFacts
+from vlm_grpo.runlog.facts import RunFacts
 from vlm_grpo.training.callbacks.progress import ProgressBarCallback
 from vlm_grpo.training.callbacks.run_log import RunLogCallback
 from vlm_grpo.training.callbacks.summary import SummaryCallback

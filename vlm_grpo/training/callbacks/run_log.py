@@ -12,9 +12,9 @@ from vlm_grpo.errors import VLMGRPOError
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.report import write_report
 from vlm_grpo.runlog import RunLog
+from vlm_grpo.runlog.facts import RunFacts
 from vlm_grpo.runlog.health import HealthMonitor
 from vlm_grpo.terminal import printable
-from vlm_grpo.training.callbacks.facts import RunFacts
 
 logger = logging.getLogger(__name__)
 

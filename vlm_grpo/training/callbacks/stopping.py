@@ -1,4 +1,4 @@
-"""The reasons to save and stop between updates: SIGTERM, Ctrl-C, and gradients that stay non-finite."""
+"""Reasons to save and stop between updates: a signal, a failed callback, and gradients that stay non-finite."""
 
 import os
 import select
@@ -8,10 +8,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from signal import SIGINT, SIGTERM, Signals
+from copy import copy
+from signal import SIGHUP, SIGINT, SIGTERM, Signals
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler
 
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import Stopped, TrainingError
@@ -26,6 +28,31 @@ class Interrupted(SystemExit, KeyboardInterrupt):
     """Ctrl-C, once the checkpoint is saved. It ends a script with no traceback, and can be caught like any Ctrl-C."""
 
 
+class GuardedCallbacks(CallbackHandler):
+    """In a run, a callback's error waits until the ranks are between updates, where they can save together."""
+
+    is_guarding = False
+    _failure: Exception | None = None
+
+    def call_event(self, event: str, args: Any, state: TrainerState, control: TrainerControl, **facts: Any) -> Any:
+        """It also takes our own events, which a callback need not know."""
+        for callback in (each for each in self.callbacks if hasattr(each, event)):
+            alone = copy(self)
+            alone.callbacks = [callback]
+            try:
+                control = CallbackHandler.call_event(alone, event, args, state, control, **facts)
+            except Exception as error:
+                if not self.is_guarding or event == "on_train_begin" or getattr(error, "on_every_rank", False):
+                    raise
+                self._failure = self._failure or error
+        return control
+
+    def raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+
 class StoppingCallback(TrainerCallback):
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -35,6 +62,8 @@ class StoppingCallback(TrainerCallback):
         self.skipped_in_a_row = 0
         self.signal: Signals | None = None  # the one that stopped the run before its end
         self.validation_due = False  # this step's validation is skipped or has not finished
+        self.has_failed = False
+        self.is_mid_step = False  # the weights may have moved, and the step is not counted yet
         self.validating = False  # on schedule, so that a checkpoint can make up for it
         self._received: Signals | None = None  # by this rank
         self._interrupted_at: float | None = None
@@ -46,13 +75,14 @@ class StoppingCallback(TrainerCallback):
 
     @property
     def has_stopped(self) -> bool:
-        return self.terminated or self._failure is not None
+        return self.terminated or self.has_failed or self._failure is not None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around training. Once the checkpoint is written, it raises if Ctrl-C or the gradients stopped the run."""
         self._reset()
-        handled = (SIGTERM, SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        handled = [SIGTERM, SIGINT] + [SIGHUP] * (signal.getsignal(SIGHUP) != signal.SIG_IGN)  # as under nohup
+        handled *= threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._on_signal) for number in handled}
         try:
             yield
@@ -65,15 +95,34 @@ class StoppingCallback(TrainerCallback):
         if self.signal == SIGINT:
             raise Interrupted(INTERRUPTED)
 
+    @contextmanager
+    def validation(self) -> Iterator[None]:
+        self.validation_due = self.validating = True
+        try:
+            yield
+        finally:
+            self.validating = False
+        self.validation_due = False
+
+    def fail(self, error: TrainingError) -> None:
+        """On every rank: save after this step, and then raise."""
+        self._failure = error.everywhere()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.is_mid_step = True
+
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.is_mid_step = False
         received = self._received_anywhere()
         self.signal = received if state.global_step < state.max_steps else None
         if self.skipped_in_a_row >= args.max_skipped_updates:
-            self._failure = TrainingError(
-                f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, up to step "
-                f"{state.global_step}. They were skipped, and checkpoint-{state.global_step} has the last good "
-                "weights. Lower the learning rate, or look for huge rewards, then --resume_from_checkpoint auto."
-            ).everywhere()
+            self.fail(
+                TrainingError(
+                    f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, up to step "
+                    f"{state.global_step}. They were skipped, and checkpoint-{state.global_step} has the last good "
+                    "weights. Lower the learning rate, or look for huge rewards, then --resume_from_checkpoint auto."
+                )
+            )
         if self.has_stopped:
             control.should_save = control.should_training_stop = True
             ends_epoch = args.eval_strategy == "epoch" and float(state.epoch or 0).is_integer()
@@ -111,6 +160,7 @@ class StoppingCallback(TrainerCallback):
         if number == SIGINT and self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
             self._say("Ctrl-C: finishing this step and saving a checkpoint. Press it again to exit at once.")
+        if number != SIGTERM:
             _outlive_readers()
         self._received = self._received or Signals(number)
         cut_short(REWARD_PATIENCE)
@@ -122,7 +172,7 @@ class StoppingCallback(TrainerCallback):
 
 
 def _outlive_readers() -> None:
-    """Ctrl-C also ends a `tee` that the output goes to. The next `print` would then fail, before the save."""
+    """Ctrl-C also ends a `tee`, and SIGHUP means that the terminal is gone. A `print` would fail before the save."""
     pipes = select.poll()
     for descriptor in (1, 2):
         pipes.register(descriptor, select.POLLERR)

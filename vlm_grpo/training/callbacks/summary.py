@@ -10,10 +10,11 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.errors import DataError
+from vlm_grpo.families import Family
 from vlm_grpo.records import Prompt
+from vlm_grpo.runlog.facts import RunFacts, TaskFacts
 from vlm_grpo.runlog.text import shorten
 from vlm_grpo.terminal import printable
-from vlm_grpo.training.callbacks.facts import RunFacts
 
 PROMPT_CHARACTERS = 1600
 REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])\1{2,}")  # such as an image's placeholders
@@ -34,9 +35,9 @@ class SummaryCallback(TrainerCallback):
             "Batch": _batch(args),
             "Steps": _steps(args, state, facts),
             "Trainable": _trainable(model),
-            "Rewards": _rewards(facts, getattr(args, "reward_weights", None)),
+            "Rewards": "\n           ".join(map(_rewards, facts.tasks)),
             "Tools": _tools(facts, args),
-            "Prompt": _first_prompt(facts),
+            "Prompt": "\nPrompt:    ".join(_first_prompt(task, facts.family) for task in facts.tasks),
         }
         summary = "\n".join(f"{label + ':':11}{text}" for label, text in lines.items() if text)
         print(printable(summary), file=sys.stderr, flush=True)
@@ -80,10 +81,10 @@ def _trainable(model: nn.Module) -> str:
     return f"{trainable:,} of {total:,} parameters ({100 * trainable / total:.3g}%)"
 
 
-def _rewards(facts: RunFacts, weights: list[float] | None) -> str:
-    weighted = zip(facts.rewards, weights or [1] * len(facts.rewards), strict=True)
-    total = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for name, weight in weighted)
-    return f"{total} (accuracy is measured by {facts.accuracy_reward})" if facts.accuracy_reward else total
+def _rewards(task: TaskFacts) -> str:
+    text = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for name, weight in task.rewards.items())
+    text += f" (accuracy is measured by {task.accuracy_reward})" if task.accuracy_reward else ""
+    return f"{task.name}, {task.share:.0%} of the prompts: {text}" if task.name else text
 
 
 def _tools(facts: RunFacts, args: TrainingArguments) -> str:
@@ -95,13 +96,13 @@ def _tools(facts: RunFacts, args: TrainingArguments) -> str:
     return f"{', '.join(facts.tools)} (per episode, at most {', '.join(limits)})"
 
 
-def _first_prompt(facts: RunFacts) -> str:
+def _first_prompt(task: TaskFacts, family: Family) -> str:
     """Decoded from the ids, so that it shows the chat template and the image tokens as they really are."""
     try:
-        prompt = facts.family.encode(facts.examples[0])
+        prompt = family.encode(task.examples[0])
     except DataError as error:  # only this rank is here; all of them raise it when the row comes up
         return str(error)
-    text = facts.family.tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False)
+    text = family.tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False)
     text = REPEATED_TOKEN.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text)
     lines = [f"{prompt.example.origin}: {_counted(len(prompt.ids), 'token')}{_pictures(prompt)}"]
     lines += [f"  | {line}" for line in shorten(text, PROMPT_CHARACTERS).split("\n")]

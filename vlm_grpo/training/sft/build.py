@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -10,13 +9,14 @@ from peft import PeftModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import ModelConfig
 
+from vlm_grpo.checkpoints.folders import model_written_whole
 from vlm_grpo.data import DataArguments, Examples
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import merge
 from vlm_grpo.families.pretrained import load_model
 from vlm_grpo.tools.recorded import Recordings
-from vlm_grpo.training.checkpoints.folders import share_weights
-from vlm_grpo.training.inputs import load_inputs, model_keywords
+from vlm_grpo.training.inputs import RowLoader, model_keywords, open_family
 from vlm_grpo.training.sft.batches import Collator
 from vlm_grpo.training.sft.config import VLMSFTConfig
 from vlm_grpo.training.sft.trainer import VLMSFTTrainer
@@ -29,15 +29,19 @@ logger = logging.getLogger(__name__)
 
 def build_trainer(model: ModelConfig, data: DataArguments, args: VLMSFTConfig) -> VLMSFTTrainer:
     ranks = Ranks(args.ddp_timeout)
-    collator = cache(lambda family: Collator(family, args.max_length, Recordings(family, args)))
-    inputs = load_inputs(model, data, args, ranks, lambda family: collator(family).encode)
+    if (args.eval_on_start or args.eval_strategy != "no") and not data.eval_dataset_name:
+        raise ConfigError("eval_strategy and eval_on_start need a validation set. Pass --eval_dataset_name.")
+    family = open_family(model, args, ranks)
+    collator = Collator(family, args.max_length, Recordings(family, args))
+    loader = RowLoader(data, args.prompt_style, collator.encode, ranks)
+    train_set, eval_sets = loader.training_set(), loader.validation_sets()
     with ranks.together():
-        for rows in (inputs.train_set, *inputs.eval_sets.values()):
-            _refuse_unanswered(Examples(rows, args.prompt_style), collator(inputs.family))
+        for rows in (train_set, *eval_sets.values()):
+            _refuse_unanswered(Examples(rows, args.prompt_style), collator)
     if ranks.is_main:
-        _warn_of_bare_golds(Examples(inputs.train_set))
+        _warn_of_bare_golds(Examples(train_set))
     with model_keywords(model, args) as keywords:
-        trainer = VLMSFTTrainer(args, collator(inputs.family), inputs.train_set, inputs.eval_sets, **keywords)
+        trainer = VLMSFTTrainer(args, collator, train_set, eval_sets, **keywords)
     trainer.run_flags = asdict(model) | asdict(data)
     return trainer
 
@@ -72,6 +76,6 @@ def save_merged(trainer: VLMSFTTrainer) -> None:
             dtype = getattr(torch, dtype) if dtype in ("bfloat16", "float16") else torch.float32
             merged, _ = merge(load_model(str(folder / ADAPTER), torch.float32, trainer.args.trust_remote_code), dtype)
             merged.generation_config = trainer.model.generation_config
-            merged.save_pretrained(folder)
-            trainer.processing_class.save_pretrained(folder)
-            share_weights(folder)
+            with model_written_whole(folder) as scratch:
+                merged.save_pretrained(scratch)
+                trainer.processing_class.save_pretrained(scratch)

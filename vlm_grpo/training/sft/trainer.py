@@ -4,22 +4,21 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from trl import SFTTrainer
 
 from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.training.callbacks.facts import RunFacts
-from vlm_grpo.training.callbacks.reporting import add_reporting
-from vlm_grpo.training.callbacks.stopping import StoppingCallback
-from vlm_grpo.training.checkpoints.saving import overridden
-from vlm_grpo.training.checkpoints.supervised import ResumingSFTTrainer
-from vlm_grpo.training.preflight import warn_of_no_change, warn_of_rounding
+from vlm_grpo.runlog.facts import RunFacts, TaskFacts
+from vlm_grpo.training.base import ResumableTrainer
+from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.sft.batches import Collator
 from vlm_grpo.training.sft.config import VLMSFTConfig
-from vlm_grpo.training.zero3.leaves import LeafModules
+from vlm_grpo.training.sft.order import Shuffled
 
 
-class VLMSFTTrainer(ResumingSFTTrainer):
+class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
     args: VLMSFTConfig
+    _order: Shuffled | None = None
 
     def __init__(
         self,
@@ -44,22 +43,30 @@ class VLMSFTTrainer(ResumingSFTTrainer):
         if args.freeze_vision_tower:
             for module in family.tower(self.model):
                 module.requires_grad_(False)
-        warn_of_rounding(self.model, args)
-        warn_of_no_change(args)
-        self.stopping = StoppingCallback(self.ranks)
-        self.add_callback(LeafModules(lambda: [self.model_wrapped]))
-        self.add_callback(self.stopping)
-        self.run_flags: dict[str, Any] = {}
-        add_reporting(self.callback_handler, self._run_facts)
+        self._set_up_run()
 
     def _run_facts(self) -> RunFacts:
         return RunFacts(
             examples=self.train_dataset,
+            tasks=[TaskFacts(examples=self.train_dataset)],
             family=self.data_collator.family,
-            validation_rows={name: len(rows) for name, rows in (self.eval_dataset or {}).items()},
+            validation_sets=dict(self.eval_dataset or {}),
             flags=self.run_flags,
-            checkpoint=self.resumed_from,
+            checkpoint=self.checkpoints.resumed_from,
         )
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if self.args.train_sampling_strategy == "sequential":
+            return super()._get_train_sampler(train_dataset)
+        dropped = self.checkpoints.identity.dropped if self.checkpoints.resume else []
+        rows = len(self.train_dataset if train_dataset is None else train_dataset)
+        self._order = Shuffled(rows, dropped, self.args.order_seed)
+        return self._order
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._order is not None:
+            self._order.epoch = kwargs["epoch"]
+        super()._run_epoch(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The Trainer would apply a non-finite gradient, and go on to save weights that are all NaN."""

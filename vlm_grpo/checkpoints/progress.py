@@ -1,0 +1,134 @@
+"""What a checkpoint holds beyond the Trainer's own: the data order, and rollouts that are not yet used up.
+
+One file per rank, of plain values and tensors. A prompt is stored as its row number and token ids, and encoded again.
+"""
+
+import json
+from collections import deque
+from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm_grpo.checkpoints.comparison import Resume
+from vlm_grpo.checkpoints.completions import dump_completion, dump_prompt, load_completion, load_prompt
+from vlm_grpo.checkpoints.folders import VERSION
+from vlm_grpo.grpo.batches import Trajectories, Trajectory, Update
+from vlm_grpo.grpo.feed import PendingRow, PromptFeed
+from vlm_grpo.grpo.step import Step
+from vlm_grpo.records import Group, Prompt
+
+ENTROPY_FILE = "entropy_ctrl_state.json"  # as TRL writes it
+
+
+def save_progress(folder: Path, step: Step, reference: Sequence[Tensor]) -> None:
+    """`reference` is this rank's share of a reference model that moves."""
+    rank, objective, rows = step.ranks.rank, step.learner.objective, list(step.rollouts.rows)
+    # A `rollout_func`'s own columns can hold anything, so such a row is sampled again.
+    sampled = list(takewhile(lambda row: row.group and not row.group.columns, rows))
+    distinct = list({id(update): update for update in step.updates}.values())  # with num_iterations, they repeat
+    state = {
+        "version": VERSION,
+        **step.rollouts.feed.position(),
+        "ahead": [_dump_rows(sampled, with_groups=True), _dump_rows(rows[len(sampled) :], with_groups=False)],
+        "updates": [vars(update) | {"groups": list(map(_dump_trajectories, update.groups))} for update in distinct],
+        "order": [next(n for n, other in enumerate(distinct) if other is update) for update in step.updates],
+    }
+    torch.save(state, folder / f"progress_{rank}.pt")
+    if reference:
+        torch.save(list(reference), folder / f"reference_{rank}.pt")
+    if step.args.use_adaptive_entropy and rank == 0:
+        entropy = {"entropy_coef": objective.entropy_coef, "last_world_entropy": objective.last_entropy}
+        (folder / ENTROPY_FILE).write_text(json.dumps(entropy))
+
+
+def load_progress(resume: Resume, step: Step, reference: Sequence[Tensor]) -> str | None:
+    """Returns a line that says what became of the updates that were still to come."""
+    folder, objective = resume.checkpoint, step.learner.objective
+    if reference:
+        shards = torch.load(folder / f"reference_{step.ranks.rank}.pt", "cpu", weights_only=True)
+        for shard, saved in zip(reference, shards, strict=True):
+            shard.copy_(saved)
+    if step.args.use_adaptive_entropy and (folder / ENTROPY_FILE).exists():
+        entropy = json.loads((folder / ENTROPY_FILE).read_text())
+        objective.entropy_coef, objective.last_entropy = entropy["entropy_coef"], entropy["last_world_entropy"]
+    return None if step.args.ignore_data_skip else _load_rollouts(resume, step)
+
+
+def _load_rollouts(resume: Resume, step: Step) -> str | None:
+    feed, ranks, rows = step.rollouts.feed, step.ranks, resume.rows
+    with ranks.together():
+        state = torch.load(resume.checkpoint / f"progress_{ranks.rank}.pt", weights_only=True)
+        feed.go_to(state, rows.kept)
+    ahead, updates, order = state["ahead"], state["updates"], state["order"]
+
+    def is_stale(indices: list[int]) -> bool:
+        return bool(resume.stale) or any(ranks.gather(not all(map(rows.is_unchanged, indices))))
+
+    news = f"Updates still to be made from the last rollout: {len(order)}." if order else None
+    if is_stale([group["index"] for update in updates for group in update["groups"]]):
+        news = news and f"{news} They are dropped, because of the change to {', '.join(resume.stale) or 'their rows'}."
+        updates, order = [], []
+    if is_stale([index for part in ahead for index in part["indices"]]):
+        ahead = [part | {"rollouts": None} for part in ahead]  # the same rows are sampled again
+    for groups in [update["groups"] for update in updates] + [part["rollouts"] or [] for part in ahead]:
+        for group in groups:
+            group["index"] = rows.number(group["index"])
+    for part in ahead:
+        part["indices"] = _filled_up([rows.number(index) for index in part["indices"]], feed)
+    with ranks.together():
+        step.rollouts.rows = deque(row for part in ahead for row in _load_rows(part, feed))
+        loaded = [
+            Update(**update | {"groups": [_load_trajectories(group, feed) for group in update["groups"]]})
+            for update in updates
+        ]
+    step.updates = deque(loaded[number] for number in order)
+    return news
+
+
+def _filled_up(indices: list[int | None], feed: PromptFeed) -> list[int]:
+    """The sampler's next rows take the places of dropped ones. Every rank draws them all, so the samplers agree."""
+    gaps = feed.ranks.gather(indices.count(None))
+    fresh = feed.sampler.draw(sum(gaps))[sum(gaps[: feed.ranks.rank]) :] if any(gaps) else []
+    return [index for index in indices if index is not None] + fresh[: gaps[feed.ranks.rank]]
+
+
+def _dump_rows(rows: list[PendingRow], with_groups: bool) -> dict[str, Any]:
+    groups = [_dump_group(row.group) for row in rows if row.group] if with_groups else None
+    return {"indices": [row.index for row in rows], "seeds": [row.seed for row in rows], "rollouts": groups}
+
+
+def _load_rows(state: dict[str, Any], feed: PromptFeed) -> list[PendingRow]:
+    rows = list(map(feed.prepare, state["indices"], state["seeds"]))
+    for row, group in zip(rows, state["rollouts"] or (), strict=False):
+        row.group = _load_group(group, row.prompt.result(), feed)
+    return rows
+
+
+def _dump_group(group: Group) -> dict[str, Any]:
+    completions = list(map(dump_completion, group.completions))
+    return dump_prompt(group.prompt) | {"completions": completions, "version": group.version}
+
+
+def _load_group(state: dict[str, Any], encoded: Prompt, feed: PromptFeed) -> Group:
+    prompt = load_prompt(state, encoded)
+    completions = [load_completion(each, feed.family, prompt.example) for each in state["completions"]]
+    return Group(prompt, completions, state["version"])
+
+
+def _dump_trajectories(rows: Trajectories) -> dict[str, Any]:
+    dumped = [vars(row) | {"prompt": None, "completion": dump_completion(row.completion)} for row in rows]
+    return dump_prompt(rows[0].prompt) | {"rows": dumped}
+
+
+def _load_trajectories(state: dict[str, Any], feed: PromptFeed) -> Trajectories:
+    prompt = load_prompt(state, feed.encode(state["index"]))
+    return [
+        Trajectory(
+            **row | {"prompt": prompt, "completion": load_completion(row["completion"], feed.family, prompt.example)}
+        )
+        for row in state["rows"]
+    ]

@@ -1,1 +1,0 @@
-"""Where the trainer gets scored groups from."""

@@ -1,0 +1,105 @@
+"""Ends a run whose rewards teach it nothing, and says why."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from vlm_grpo.config.grpo import VLMGRPOConfig
+from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.errors import TrainingError
+from vlm_grpo.records import ScoredGroup
+from vlm_grpo.rewards import find_answer
+from vlm_grpo.runlog.text import shorten
+from vlm_grpo.terminal import printable
+
+# The fewest groups that show it, so that small batches with rare successes go on.
+GROUPS_AT_START, GROUPS_AFTER_LEARNING = 48, 256
+NEARLY_ALL = 0.9
+ALWAYS_RIGHT = "The model is always right on these rows. Use harder rows, or a higher --temperature."
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """A group, as shares of its completions."""
+
+    right: float
+    cut_off: float
+    unanswered: float
+    shown: str
+
+
+class StuckCallback(TrainerCallback):
+    def __init__(self, ranks: Ranks, has_own_advantage: bool, fail: Callable[[TrainingError], None]) -> None:
+        self.ranks, self.has_own_advantage, self.fail = ranks, has_own_advantage, fail
+
+    def on_train_begin(self, args: VLMGRPOConfig, state: TrainerState, *_: Any, **__: Any) -> None:
+        self._idle: list[_Seen] = []  # of all ranks, since the last group with signal
+        self._rollouts, self._has_learnt, self._is_done = 0, False, False
+
+    def on_rollouts(
+        self, args: VLMGRPOConfig, state: TrainerState, *_: Any, groups: list[ScoredGroup], **__: Any
+    ) -> None:
+        either = any if self.has_own_advantage else all  # the curriculum may leave out groups whose rewards differ
+        if any(self.ranks.gather(any(either([g.rewards_differ, any(g.advantages)]) for g in groups))):
+            self._idle, self._rollouts, self._has_learnt = [], 0, True
+            return
+        self._idle += self.ranks.concat(list(map(_seen, groups)))
+        self._rollouts += 1
+        enough = GROUPS_AFTER_LEARNING if self._has_learnt else GROUPS_AT_START
+        if not 0 < args.max_idle_rollouts <= self._rollouts or len(self._idle) < enough:
+            return
+        cause = self._cause(args)
+        message = (
+            f"No group had an advantage in the last {self._rollouts} rollouts ({len(self._idle):,} prompts), so the "
+            f"run stops at step {state.global_step + 1}. {cause}\n{self._idle[0].shown}\n{self._idle[-1].shown}\n"
+            "To go on regardless, pass --max_idle_rollouts 0."
+        )
+        self._is_done = cause == ALWAYS_RIGHT and (self._has_learnt or state.global_step >= self._rollouts)
+        if not self._is_done:
+            self.fail(TrainingError(message))
+        elif self.ranks.is_main:  # it has learnt all that there is, which is no failure
+            print(printable(message), file=sys.stderr, flush=True)
+
+    def on_step_end(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._is_done:
+            control.should_training_stop = True
+            control.should_save, control.should_evaluate = args.save_strategy != "no", args.eval_strategy != "no"
+
+    def _cause(self, args: VLMGRPOConfig) -> str:
+        right, cut_off, unanswered = map(
+            fmean, zip(*((s.right, s.cut_off, s.unanswered) for s in self._idle), strict=True)
+        )
+        if right >= NEARLY_ALL:
+            return ALWAYS_RIGHT
+        if cut_off >= NEARLY_ALL:
+            return (
+                f"Completions are always cut off, at max_completion_length={args.max_completion_length}. Raise it, or "
+                "ask for a shorter answer with --question_template."
+            )
+        if unanswered >= NEARLY_ALL:
+            return (
+                "No answer is found in the completions. Ask for the answer in a form that the model follows with "
+                "--question_template, or teach it the format with `vlm-grpo sft`."
+            )
+        if right <= 1 - NEARLY_ALL:
+            return (
+                "The model is never right. Check the references with `vlm-grpo check`. Then try easier rows, more "
+                "--num_generations, `vlm-grpo sft` or --teacher_model_name_or_path. If your reward gives partial "
+                "credit, say what counts as right with --right_threshold."
+            )
+        return "Each prompt gets the same reward every time. Raise --temperature or --num_generations."
+
+
+def _seen(group: ScoredGroup) -> _Seen:
+    example, completions = group.example, group.completions
+    shown = f"{example.origin}, whose answer is {shorten(str(example.solution), 80)!r}, got a reward of "
+    return _Seen(
+        right=fmean(map(bool, group.right)),
+        cut_off=fmean(completion.reached_limit for completion in completions),
+        unanswered=fmean(find_answer(text) is None for text in group.texts),
+        shown=f"  {shown}{group.totals[0]} for {shorten(group.texts[0], 300)!r}",
+    )

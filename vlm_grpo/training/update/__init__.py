@@ -1,1 +1,0 @@
-"""From scored groups to one optimiser step."""

@@ -1,1 +1,0 @@
-"""Less host work under DeepSpeed ZeRO-3."""
