@@ -23,9 +23,9 @@ def parts_importing(library):
 @pytest.mark.parametrize(
     ("library", "parts"),
     [
-        ("trl", {"training", "cli", "tools", "config"}),
-        ("accelerate", {"training", "config"}),
-        ("deepspeed", {"training", "engines"}),
+        ("trl", {"training", "cli", "tools", "config", "distributed"}),
+        ("accelerate", {"training", "config", "grpo"}),
+        ("deepspeed", {"distributed", "engines"}),
         ("vllm", {"engines"}),
         ("vlm_grpo.training", {"training", "cli", "demo", "__init__.py"}),
     ],

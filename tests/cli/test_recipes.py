@@ -94,9 +94,12 @@ def test_every_spelling_of_false_turns_off_a_flag_that_takes_a_mapping(recipe, w
     assert values == {"deepspeed": None, "vllm_engine_kwargs": None}
 
 
-def test_a_repeated_key_is_pointed_out(recipe, caplog):
-    assert read_flags("train", FLAG_GROUPS, recipe("beta: 1\nbeta: 2")) == {"beta": 2}
-    assert "sets beta more than once" in caplog.text
+@pytest.mark.parametrize(
+    ("lines", "message"), [("beta: 1\nbeta: 2", "sets beta more than once"), ("share_prompt:", "there is no value")]
+)
+def test_an_ambiguous_recipe_is_refused(recipe, lines, message):
+    with pytest.raises(ConfigError, match=message):
+        read_flags("train", FLAG_GROUPS, recipe(lines))
 
 
 def test_another_command_takes_the_keys_that_it_has_flags_for(recipe):
@@ -124,7 +127,6 @@ def test_a_validation_set_with_no_schedule_runs_with_every_save(recipe, lines, s
     assert (args.metric_for_best_model, args.greater_is_better) == ("eval_mean", True)
 
 
-def test_a_likely_slip_that_has_always_run_gets_a_warning(recipe, caplog):
-    values = completed(read_flags("train", FLAG_GROUPS, recipe("share_prompt:\nlora_r: 8")))
-    assert values["share_prompt"] is False and "there is no value, which turns it off" in caplog.text
-    assert "use_peft" not in values and "lora_r has no effect without --use_peft" in caplog.text
+def test_a_lora_flag_turns_lora_on_unless_it_is_turned_off(recipe):
+    assert completed(read_flags("train", FLAG_GROUPS, recipe("lora_r: 8")))["use_peft"]
+    assert not completed(read_flags("train", FLAG_GROUPS, [*recipe("lora_r: 8"), "--use_peft", "false"]))["use_peft"]

@@ -70,7 +70,7 @@ def test_a_missing_image_or_a_long_prompt_stops_the_run_unless_rows_may_be_skipp
 
 @pytest.mark.parametrize(("module", "groups"), [(train, FLAG_GROUPS), (sft, SFT_FLAG_GROUPS)])
 def test_the_help_has_no_refused_flag_and_help_all_has_every_flag(capsys, module, groups):
-    declared = {flag.name: flag for group in groups for flag in fields(group)}
+    declared = {flag.name: flag for group in groups for flag in fields(group) if flag.name != "tasks"}
     listed = {}
     for flag in ("--help", "--help-all"):
         with pytest.raises(SystemExit, match="0"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from vlm_grpo.config.machine import default_attention
 from vlm_grpo.distributed.gathering import unsharded
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.evaluation import ValidationSet, validate
 from vlm_grpo.families import load_family
 from vlm_grpo.grpo import hooks
 from vlm_grpo.grpo.advantages import ADVANTAGES, AdvantageFunc, Advantages
@@ -49,7 +47,7 @@ from vlm_grpo.training.reference import Reference
 from vlm_grpo.training.reward_models import as_functions
 from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_own_metrics, rollout_metrics
 from vlm_grpo.training.tasks import Tasks
-from vlm_grpo.training.validation import run_validation
+from vlm_grpo.training.validation import Validator
 
 
 class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
@@ -133,6 +131,17 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._set_up_run(self.meter, *[stuck] * (self.loss_func in LOSSES.values()))
         frozen_tower, version = self.passes.reuses_features, lambda: self.state.global_step
         self.engine = engines.build(self.model, family, self._whole_model, frozen_tower, version)
+        self.validator = Validator(
+            args=args,
+            ranks=ranks,
+            family=family,
+            engine=self.engine,
+            sampling=self.sampling,
+            score=self._score,
+            rewards_metrics=lambda: rewards_own_metrics(self._pending_metrics, ranks),
+            interrupt=self.stopping.interrupt_validation,
+            notify=self.notify,
+        )
         self.fitting = Fitting(
             args=args,
             ranks=ranks,
@@ -232,6 +241,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
             sets = {vset: own for vset, own in self.tasks.validation.items() if eval_dataset in (None, vset.name)}
         else:
             sets = self.tasks.validation_of(eval_dataset)
+        scorers = {vset: rewards.scorer for vset, rewards in sets.items()}
         with ExitStack() as stack:
             stack.callback(self.model.train, self.model.training)
             self.model.eval()  # which is how TRL's `log` tells validation from training
@@ -239,31 +249,11 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
                 self.step.rollouts.settle()
             else:
                 stack.callback(self.engine.close)
-            results = run_validation(
-                list(sets), lambda vset: self._validate(vset, sets[vset].scorer), metric_key_prefix
-            )
+            results = self.validator.run(scorers, self.state.global_step, metric_key_prefix)
             with overridden(self, log_completions=False):
                 self.log(results)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
         return results
-
-    def _validate(self, vset: ValidationSet, scorer: Scorer) -> dict[str, float]:
-        self.engine.publish(self.state.global_step)
-        result = validate(
-            vset,
-            family=self.family,
-            engine=self.engine,
-            score=lambda groups: self._score(scorer, groups, lambda *_: None),
-            sampling=replace(self.sampling, with_support=False),
-            ranks=self.ranks,
-            seed=self.args.seed,
-            batch_prompts=self.args.per_device_eval_batch_size,
-            keep_samples=self.args.eval_samples_to_log,
-            on_groups=lambda _: self.stopping.interrupt_validation(),
-        )
-        if self.ranks.is_main and result.samples:
-            self.notify("on_validation_samples", name=vset.name or "validation", groups=result.samples)
-        return result.metrics | rewards_own_metrics(self._pending_metrics, self.ranks)
 
     # ---- checkpoints
 
@@ -316,8 +306,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
             recorded[:] = [max([value, *recorded])] if name == "rollout/version_lag" else [*recorded, value]
 
     def notify(self, event: str, **facts: Any) -> None:
-        """Call the callbacks that have a method for one of our own events."""
-        self.control = self.callback_handler.call_event(event, self.args, self.state, self.control, **facts)
+        self.callback_handler.notify(event, self.args, self.state, self.control, **facts)
 
     def _log_rollout(self, rollout: Rollout) -> None:
         figures, tokens = rollout_metrics(rollout.groups, self.ranks)

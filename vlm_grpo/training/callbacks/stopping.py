@@ -35,17 +35,27 @@ class GuardedCallbacks(CallbackHandler):
     _failure: Exception | None = None
 
     def call_event(self, event: str, args: Any, state: TrainerState, control: TrainerControl, **facts: Any) -> Any:
-        """It also takes our own events, which a callback need not know."""
-        for callback in (each for each in self.callbacks if hasattr(each, event)):
+        for callback in self.callbacks:
             alone = copy(self)
             alone.callbacks = [callback]
-            try:
+            with self._guarded(self.is_guarding and event != "on_train_begin"):
                 control = CallbackHandler.call_event(alone, event, args, state, control, **facts)
-            except Exception as error:
-                if not self.is_guarding or event == "on_train_begin" or getattr(error, "on_every_rank", False):
-                    raise
-                self._failure = self._failure or error
         return control
+
+    def notify(self, event: str, *arguments: Any, **facts: Any) -> None:
+        """Call the callbacks that have a method for one of our own events."""
+        for callback in (each for each in self.callbacks if hasattr(each, event)):
+            with self._guarded(self.is_guarding):
+                getattr(callback, event)(*arguments, **facts)
+
+    @contextmanager
+    def _guarded(self, can_wait: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not can_wait or getattr(error, "on_every_rank", False):
+                raise
+            self._failure = self._failure or error
 
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
