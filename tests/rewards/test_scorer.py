@@ -126,19 +126,37 @@ def test_rewards_resolve_from_a_name_a_file_or_a_module(tmp_path, monkeypatch):
             resolve_reward(spec)
 
 
-def test_our_grader_is_the_accuracy_reward_unless_the_flag_names_another(caplog):
-    def brevity(**_): ...
+def test_the_accuracy_reward_is_never_guessed():
+    def brevity(completions, **_):
+        return [0.5] * len(completions)
 
-    def information(**_): ...
+    def is_correct(completions, **_):
+        return [1] * len(completions)
 
-    def think_format_reward(**_): ...
-
-    assert Scorer([brevity, "math"]).accuracy_name == "math" and not caplog.text
+    assert Scorer([brevity, "format", "math"]).accuracy_name == "math"
+    assert Scorer(["format", is_correct]).accuracy_name == "is_correct"
     assert Scorer([brevity, "math"], flags=RewardFlags(accuracy_reward="mine.py:brevity")).accuracy_name == "brevity"
-    assert Scorer(["format", think_format_reward, information, brevity]).accuracy_name == "information"
-    assert "--accuracy_reward" in caplog.text
+    assert Scorer(["format", "tags"]).accuracy_name is None
+    unknown = Scorer([brevity, is_correct])
+    (group,) = unknown.score([rollout(0, "1")], [["1", "2"]], "original", 8)
+    assert (unknown.accuracy_name, group.accuracy, group.totals) == (None, [None, None], [1.5, 1.5])
+    for needs_it in (unknown.accuracy_only, partial(Scorer, [brevity, is_correct, "zoom"])):
+        with pytest.raises(ConfigError, match="--accuracy_reward. The rewards are: brevity, is_correct"):
+            needs_it()
     with pytest.raises(ConfigError, match="'count'.*brevity, math"):
         Scorer([brevity, "math"], flags=RewardFlags(accuracy_reward="count"))
+
+
+def test_boxes_of_a_model_with_unknown_coordinates_are_refused():
+    group, texts = rollout(0, "[0, 0, 100, 100]", sizes=[(200, 200)] * 2), [["[0, 0, 100, 100]", "[0, 0, 500, 500]"]]
+    told = Scorer(["iou"], flags=RewardFlags(box_convention="thousandths"))
+    told.check_golds([group.example], None)
+    assert told.score([group], texts, None, 8)[0].right == [False, True]
+    Scorer(["accuracy"]).check_golds([rollout(0, "7", sizes=[(200, 200)] * 2).example], None)
+    with pytest.raises(ConfigError, match="`iou` grades boxes.*--box_convention"):
+        Scorer(["iou"]).check_golds([group.example], None)
+    with pytest.raises(ConfigError, match="--box_convention"):
+        Scorer(["iou"]).score([group], texts, None, 8)
 
 
 def test_each_grader_says_what_counts_as_right():
@@ -176,7 +194,7 @@ def test_rewards_that_are_all_none_warn_and_then_stop_the_run(caplog):
     nothing, something = (scorer.score([rollout(0, gold)] * 8, [["1", "2"]] * 8, "original", 8) for gold in ("", "1"))
     scorer.check_rewarded(nothing)
     assert "`math` is returning None" in caplog.text
-    with pytest.raises(RewardError, match="None for the last 16 prompts"):
+    with pytest.raises(RewardError, match="for the last 16 prompts"):
         scorer.check_rewarded(nothing)
     for batch in [something, *[nothing] * 31]:  # a run that has had rewards may cross a stretch of bad rows
         scorer.check_rewarded(batch)

@@ -48,10 +48,11 @@ class ScoreFlags(RewardFlags, RecipeFlag):
 
 def main(argv: list[str]) -> int:
     args = _parse(argv)
-    scorer = Scorer(args.reward_funcs, flags=args).accuracy_only()
+    scorer = Scorer(args.reward_funcs, flags=args)
+    scorer = scorer.accuracy_only() if len(scorer.funcs) > 1 else scorer
     if scorer.flags.judge_url and args.judge_images:
         raise ConfigError("`score` reads no images. Pass --judge_images false, or use `vlm-grpo eval`.")
-    name, (rows, origins) = scorer.accuracy_name, _read_rows(args.file, args.encoding)
+    (name,), (rows, origins) = scorer.funcs, _read_rows(args.file, args.encoding)
     rows = with_answers(rows, args.gold_format, origins)
     if isinstance(scorer.funcs[name], AnswerReward | JudgeReward):
         is_judge = isinstance(scorer.funcs[name], JudgeReward)
@@ -69,9 +70,10 @@ def main(argv: list[str]) -> int:
 
 
 def _parse(argv: list[str]) -> ScoreFlags:
-    args, _ = parse_command(ScoreFlags, "vlm-grpo score", __doc__, argv)
+    args, typed = parse_command(ScoreFlags, "vlm-grpo score", __doc__, argv)
     if args.reward:
         args.reward_funcs, args.accuracy_reward = [args.reward], None
+        args.judge_url = args.judge_url if args.reward == "judge" or "judge_url" in typed else None  # a recipe's
     if not args.reward_funcs:
         raise ConfigError("No reward was given. Pass --reward, for instance `--reward accuracy`.")
     return args

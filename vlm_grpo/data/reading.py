@@ -25,7 +25,7 @@ from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults, embedded_bytes, row_texts
 from vlm_grpo.data.layouts.video_columns import video_cells
 from vlm_grpo.data.layouts.video_refs import looks_like_video
-from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
+from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
 from vlm_grpo.data.rows import RawRow, Row, blamed_on, is_canonical
 from vlm_grpo.errors import DataError
 
@@ -177,6 +177,8 @@ def _read_row(raw: RawRow, layout: Layout, origin: str, needs_gold: bool) -> Rea
         raise LayoutError(f"{origin}: {error}") from error
     except DataError as error:
         return ReadRow(Row(), origin, str(error))
+    except RecursionError:  # a list that is written out in a cell
+        return ReadRow(Row(), origin, f"it {ROW_TOO_DEEP}")
     size = embedded_bytes(row) + sum(map(len, row_texts(row))) + _weigh(row.extras)
     size += sum(len(frame["path"] or "") for video in row.videos for frame in video["frames"] or ())
     if size > MAX_ROW_BYTES:

@@ -56,7 +56,7 @@ def call_rewards(funcs: dict[str, RewardFunction], batch: RewardCall, seconds: f
     """Async functions run side by side. `seconds` limits each call of a user's function; 0 is no limit."""
     started: dict[str, Future] = {}
     rewards = {}
-    limits = {name: partial(_limited, name, func, batch.origins[0], seconds) for name, func in funcs.items()}
+    limits = {name: partial(limited, name, func, batch.origins[0], seconds) for name, func in funcs.items()}
     try:
         for name, func in funcs.items():
             with limits[name]():
@@ -79,7 +79,7 @@ def unlogged(*args: Any, **kwargs: Any) -> None:
 
 
 @contextmanager
-def _limited(name: str, func: RewardFunction, origin: str, seconds: float) -> Iterator[None]:
+def limited(name: str, func: RewardFunction, origin: str, seconds: float) -> Iterator[None]:
     try:
         with deadline(seconds if seconds and not built_in(func) else math.inf):  # ours limit each completion's time
             yield

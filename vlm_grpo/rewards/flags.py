@@ -10,7 +10,7 @@ from vlm_grpo.rewards.graders.coordinates import BOX_FORMATS, CONVENTIONS, GOLD_
 class RewardFlags:
     accuracy_reward: str | None = flag(
         None,
-        "Which of the rewards says whether an answer is right (default: the first built-in grader).",
+        "Which of the rewards says whether an answer is right (default: the first built-in grader, or your only one).",
         on_resume=RESCORES,
     )
     right_threshold: float | None = flag(

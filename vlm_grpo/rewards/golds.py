@@ -1,7 +1,7 @@
 """How a run's graders read each of its golds, so that those that will not grade as meant are found before it starts."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -15,7 +15,7 @@ from vlm_grpo.rewards.graders.accuracy import gold_doubt, gold_fault, named_grad
 from vlm_grpo.rewards.graders.coordinates import Corners, gold_frame, original_size
 from vlm_grpo.rewards.graders.table import GRADERS, Task
 from vlm_grpo.rewards.registry import RewardFunction, bound_keywords, built_in
-from vlm_grpo.rewards.workers.grading import Golds, read_golds, right_threshold
+from vlm_grpo.rewards.workers.grading import Golds, read_golds, right_threshold, row_grader
 
 Columns = dict[str, Any]
 
@@ -36,6 +36,7 @@ class Review:
     doubts: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the rows that have each
     graded: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # the golds, by how
     fitting_boxes: list[bool] = field(default_factory=list)  # for each row with boxes or points on an image
+    without_convention: set[str] = field(default_factory=set)  # rewards that need the model's coordinates
 
     def doubt_messages(self) -> list[str]:
         """Each doubt once, with its first row."""
@@ -79,10 +80,16 @@ class GoldReaders:
             review.doubts[f"do not fit their images, so the others are wrong too. {COORDINATE_FLAGS}"] = ["Most golds"]
         return review
 
-    def right_threshold(self, name: str, example: Example) -> float:
-        if name not in self._kinds:
+    def right_threshold(self, name: str | None, example: Example) -> float:
+        if name is None or name not in self._kinds:
             return 1.0
         return right_threshold(self._kinds[name], self._as_seen(name, gold_columns(example)))
+
+    def without_convention(self, examples: Sequence[Example]) -> set[str]:
+        """The rewards that would have to guess the coordinates of boxes on these rows' images."""
+        rows = [gold_columns(example) for example in examples if example.images]
+        seen = ((name, kind, self._as_seen(name, row)) for name, kind in self._kinds.items() for row in rows)
+        return {name for name, kind, row in seen if _guesses_coordinates(row_grader(kind, row), row)}
 
     def _as_seen(self, name: str, row: Columns) -> Columns:
         """The row with the settings that this reward gets beside it."""
@@ -112,8 +119,13 @@ def _review_row(review: Review, examples: Any, index: int, reward: str, row: Col
     if boxes and (size := original_size({"images": examples[index].images} | row)):
         fault = _misfit([place for task in boxes for place in _corners(task, row | {"original_size": size})], size)
         review.fitting_boxes.append(not fault)
+        review.without_convention |= {reward} if _guesses_coordinates(boxes[0].grader, row) else set()
         if fault:
             review.bad[index] = f"{which} {fault} its {size[0]} x {size[1]} image. {COORDINATE_FLAGS}."
+
+
+def _guesses_coordinates(grader: str, row: Columns) -> bool:
+    return "frame" in GRADERS[grader].takes and "box_convention" not in row
 
 
 def _corners(task: Task, row: Columns) -> list[Corners]:

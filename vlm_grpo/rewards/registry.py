@@ -4,7 +4,6 @@ import hashlib
 import importlib
 import importlib.util
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -24,8 +23,6 @@ LARGEST = 1e15  # of a reward or a weight: the squares in a group's variance ove
 REWARDS: dict[str, RewardFunction] = {
     reward.__name__: reward for reward in vars(functions).values() if isinstance(reward, BuiltIn)
 }
-
-_FORM_WORDS = {"format", "formatting", "length", "len", "overlong", "repetition", "tag", "tags"}
 
 
 def resolve_reward(spec: str) -> RewardFunction | None:
@@ -81,17 +78,12 @@ def bound_keywords(func: RewardFunction) -> dict[str, Any]:
     return func.keywords if isinstance(func, partial) else {}
 
 
-def accuracy_index(funcs: Mapping[str, RewardFunction]) -> int:
-    """Which reward says whether an answer is right: our first grader, or else the likeliest of the user's own."""
-    ranks = [_rank(name, func) for name, func in funcs.items()]
-    return ranks.index(min(ranks))
-
-
-def _rank(name: str, func: Any) -> int:
-    if ours := built_in(func):
-        return 4 if isinstance(ours, FormReward | ZoomReward) else 0
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", f"{name} {_name(func)}")}
-    return 3 if words & _FORM_WORDS else 1 if "accuracy" in words else 2
+def known_accuracy(funcs: Mapping[str, RewardFunction]) -> str | None:
+    """The reward that says whether an answer is right: our first grader, or else the only one that could."""
+    possible = [name for name, func in funcs.items() if not isinstance(built_in(func), FormReward | ZoomReward)]
+    ours = [name for name in possible if built_in(funcs[name])]
+    called_so = [name for name in possible if name in ("accuracy", "accuracy_reward")]
+    return next(iter(ours + called_so + possible * (len(possible) == 1)), None)
 
 
 def _name(func: Any) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,17 +10,18 @@ from vlm_grpo.data.rows import refuse_faults
 from vlm_grpo.errors import ConfigError, DataError, RewardError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Group, ScoredGroup
-from vlm_grpo.rewards.calling import RewardCall, call_rewards, unlogged
+from vlm_grpo.rewards.calling import RewardCall, call_rewards, limited, unlogged
 from vlm_grpo.rewards.episodes import IS_RIGHT, ZoomReward, episode_columns, last_text
 from vlm_grpo.rewards.flags import RewardFlags
 from vlm_grpo.rewards.golds import GoldReaders, gold_columns
+from vlm_grpo.rewards.graders.coordinates import CONVENTIONS
 from vlm_grpo.rewards.judge.reward import JudgeReward, judge_flags, judge_server
 from vlm_grpo.rewards.registry import (
     Reward,
     RewardFunction,
-    accuracy_index,
     bound_keywords,
     built_in,
+    known_accuracy,
     named_functions,
     resolve_rewards,
 )
@@ -47,16 +48,33 @@ class Scorer:
         self.accuracy_name = self._choose_accuracy()
         self._grader_flags = {name: value for name, value in asdict(self.flags).items() if name != "box_convention"}
         self.golds = GoldReaders(self.funcs, self._grader_flags)
-        judges = [func for func in self.funcs.values() if isinstance(built_in(func), JudgeReward)]
-        self._judges = [judge_flags(self._grader_flags | bound_keywords(func)) for func in judges]
+        self._judges = {
+            name: judge_flags(self._grader_flags | bound_keywords(func))
+            for name, func in self.funcs.items()
+            if isinstance(built_in(func), JudgeReward)
+        }
+        if self.flags.judge_url and not self._judges:
+            raise ConfigError("judge_url is set, but `judge` is not one of the rewards. Add it, or drop --judge_url.")
+        zooms = [name for name, func in self.funcs.items() if isinstance(built_in(func), ZoomReward)]
+        if zooms and not all(map(built_in, self.funcs.values())):
+            self.require_accuracy("The `zoom` reward")
+        self._bonuses = zooms if self.accuracy_name and self.accuracy_name not in zooms else []
         self._unrewarded: Counter[str | None] = Counter()  # groups in a row, for each reward; under None, for all
         self._patience = PATIENCE_AT_START
         self._warned: set[str] = set()
 
+    def require_accuracy(self, needed_by: str) -> str:
+        if self.accuracy_name is None:
+            raise ConfigError(
+                f"{needed_by} needs to know which reward says whether an answer is right. Name it with "
+                f"--accuracy_reward. The rewards are: {', '.join(self.funcs) or 'none'}."
+            )
+        return self.accuracy_name
+
     def accuracy_only(self) -> "Scorer":
-        func = self.funcs[self.accuracy_name]
-        url = self.flags.judge_url if isinstance(built_in(func), JudgeReward) else None
-        return Scorer({self.accuracy_name: func}, flags=replace(self.flags, accuracy_reward=None, judge_url=url))
+        name = self.require_accuracy("Measuring accuracy")
+        url = self.flags.judge_url if name in self._judges else None
+        return Scorer({name: self.funcs[name]}, flags=replace(self.flags, accuracy_reward=name, judge_url=url))
 
     def score(
         self,
@@ -75,17 +93,35 @@ class Scorer:
         origins = [group.example.origin for group, own in pairs for _ in own]
         if not rows:
             return []
-        thresholds = [threshold for group, own in pairs for threshold in [self._threshold(group)] * len(own)]
+        if box_convention is None:
+            self._refuse_boxes(self.golds.without_convention([group.example for group in groups]))
+        bars = [self._threshold(group) for group in groups]
+        thresholds = [bar for bar, own in zip(bars, texts, strict=True) for _ in own]
         rewards = self.score_rows(rows, origins, box_convention, max_completion_length, thresholds, **hooks)
+        for name in (name for name in self._judges if None in rewards[name]):
+            with limited(name, self.funcs[name], origins[0], 0):
+                judge_server(self._judges[name]).require_working()
         scored, start = [], 0
-        for group, own_texts in pairs:
+        for (group, own_texts), bar in zip(pairs, bars, strict=True):
             own = {name: values[start : start + len(own_texts)] for name, values in rewards.items()}
-            totals = [_total(values, self.weights) for values in zip(*own.values(), strict=True)]
-            scores: dict[str, Any] = {"rewards": own, "totals": totals, "accuracy": own[self.accuracy_name]}
-            threshold = thresholds[start] if own_texts else self._threshold(group)
-            scored.append(ScoredGroup(**vars(group), texts=list(own_texts), right_threshold=threshold, **scores))
+            scored.append(self._scored(group, list(own_texts), own, bar))
             start += len(own_texts)
         return scored
+
+    def _scored(self, group: Group, texts: list[str], rewards: dict[str, list[Any]], bar: float) -> ScoredGroup:
+        """A judge applies to every completion, so its None is a failure. The other rewards alone would rank it low."""
+        weights, places = dict(zip(self.funcs, self.weights, strict=True)), range(len(texts))
+        failed = [any(weights[name] and rewards[name][at] is None for name in self._judges) for at in places]
+        terms = [[each[at] * weights[name] for name, each in rewards.items() if each[at] is not None] for at in places]
+        return ScoredGroup(
+            **vars(group),
+            texts=texts,
+            rewards=rewards,
+            totals=[sum(terms[at]) if terms[at] and not failed[at] else None for at in places],
+            accuracy=rewards[self.accuracy_name] if self.accuracy_name else [None] * len(texts),
+            failed=failed,
+            right_threshold=bar,
+        )
 
     def score_rows(
         self,
@@ -106,20 +142,17 @@ class Scorer:
         convention = self.flags.box_convention or box_convention or "original"
         settings = {"box_convention": convention, "max_completion_length": max_completion_length}
         batch = RewardCall(columns, origins, settings, self._grader_flags, hooks)
-        bonuses = {name: func for name, func in self.funcs.items() if isinstance(built_in(func), ZoomReward)}
-        bonuses.pop(self.accuracy_name, None)
+        bonuses = {name: self.funcs[name] for name in self._bonuses}
         others = {name: func for name, func in self.funcs.items() if name not in bonuses}
         rewards = call_rewards(others, batch, self.flags.reward_deadline)
-        if bonuses:  # they need to know which answers are right
-            least = thresholds or [1.0 if self.flags.right_threshold is None else self.flags.right_threshold] * len(
-                rows
-            )
-            pairs = zip(rewards[self.accuracy_name], least, strict=True)
-            columns[IS_RIGHT] = [None if accuracy is None else accuracy >= bar for accuracy, bar in pairs]
+        if bonuses and self.accuracy_name:  # they need to know which answers are right
+            bar = 1.0 if self.flags.right_threshold is None else self.flags.right_threshold
+            pairs = zip(rewards[self.accuracy_name], thresholds or [bar] * len(rows), strict=True)
+            columns[IS_RIGHT] = [None if accuracy is None else accuracy >= least for accuracy, least in pairs]
             rewards |= call_rewards(bonuses, batch, self.flags.reward_deadline)
         return {name: rewards[name] for name in self.funcs}
 
-    def check_golds(self, examples: Any) -> None:
+    def check_golds(self, examples: Any, box_convention: str | None = "original") -> None:
         """Before a run, refuse `Example`s with a gold that will not grade as meant, and a judge that is not there."""
         if not any(self.weights):
             self._warn_once("Every reward weight is 0, so the rewards teach the model nothing. Check reward_weights.")
@@ -128,9 +161,18 @@ class Scorer:
         if doubts := review.doubt_messages():
             raise DataError("\n".join(doubts))
         refuse_faults(review.bad, len(examples))
+        if box_convention is None:
+            self._refuse_boxes(review.without_convention)
+
+    def _refuse_boxes(self, rewards: Collection[str]) -> None:
+        if rewards and self.flags.box_convention is None:
+            raise ConfigError(
+                f"`{min(rewards)}` grades boxes or points, and it is not known in which coordinates this model writes "
+                f"them. Pass --box_convention with one of: {', '.join(CONVENTIONS)}."
+            )
 
     def connect_judges(self) -> None:
-        for flags in self._judges:
+        for flags in self._judges.values():
             judge_server(flags).connect()
 
     def check_rewarded(self, groups: Sequence[ScoredGroup]) -> None:
@@ -143,8 +185,8 @@ class Scorer:
         if in_a_row >= self._patience and in_a_row > len(groups):
             raise RewardError(
                 f"Every reward ({', '.join(self.funcs)}) was None for the last {in_a_row} prompts, up to "
-                f"{groups[-1].example.origin}, so the model is learning nothing. Check the golds with `vlm-grpo "
-                "check`, and what your rewards return with `vlm-grpo score`."
+                f"{groups[-1].example.origin}{', or the judge failed' * bool(self._judges)}, so the model is learning "
+                "nothing. Check the golds with `vlm-grpo check`, and what your rewards return with `vlm-grpo score`."
             )
         for name in self.funcs:
             if self._unrewarded[name] >= PATIENCE_AT_START or in_a_row >= len(groups) > 0:
@@ -162,12 +204,9 @@ class Scorer:
             self._warned.add(message)
             logger.warning(printable(message))
 
-    def _choose_accuracy(self) -> str:
+    def _choose_accuracy(self) -> str | None:
         if (chosen := self.flags.accuracy_reward) is None:
-            name = list(self.funcs)[accuracy_index(self.funcs)]
-            if not built_in(self.funcs[name]) and sum(not built_in(func) for func in self.funcs.values()) > 1:
-                logger.warning(f"`{name}` is taken as the accuracy reward. Choose it yourself with --accuracy_reward.")
-            return name
+            return known_accuracy(self.funcs)
         if (name := chosen.rpartition(":")[2]) not in self.funcs:
             raise ConfigError(
                 f"accuracy_reward is {chosen!r}, which is not one of the rewards: {', '.join(self.funcs)}."
@@ -177,14 +216,11 @@ class Scorer:
 
 def check_reward_flags(rewards: Sequence[Any], flags: Any) -> None:
     """Refuse what a `Scorer` would, before any weights are loaded. A reward model's name is not known until then."""
-    flags, funcs = (
-        flags_of(RewardFlags, flags),
-        named_functions(reward for reward in rewards if not isinstance(reward, str)),
-    )
+    funcs, flags = named_functions(each for each in rewards if not isinstance(each, str)), flags_of(RewardFlags, flags)
+    if len(funcs) < len(rewards):
+        flags = replace(flags, accuracy_reward=next(iter(funcs), None))
     if funcs:
-        is_known = flags.accuracy_reward is not None and len(funcs) == len(rewards)
-        scorer = Scorer(funcs, flags=flags if is_known else replace(flags, accuracy_reward=next(iter(funcs))))
-        scorer.connect_judges()
+        Scorer(funcs, flags=flags).connect_judges()
 
 
 def _final_texts(group: Group, texts: list[str]) -> list[str]:
@@ -212,8 +248,3 @@ def _rows(group: Group, texts: list[str]) -> list[dict[str, Any]]:
         | (episode_columns(group.completions[at]) if group.completions[at].messages else {})
         for at, text in enumerate(texts)
     ]
-
-
-def _total(values: Sequence[float | None], weights: Sequence[float]) -> float | None:
-    terms = [value * weight for value, weight in zip(values, weights, strict=True) if value is not None]
-    return sum(terms) if terms else None

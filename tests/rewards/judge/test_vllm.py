@@ -27,7 +27,6 @@ def served(tiny_model, tmp_path):
     command += f"--host 127.0.0.1 --port {port} --api-key right --enforce-eager --dtype float32".split()
     command += ["--max-model-len", "2048", "--gpu-memory-utilization", "0.2", "--skip-mm-profiling"]
     command += ["--limit-mm-per-prompt", '{"image": 1, "video": 0}']
-    command += ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
     log = tmp_path / "server.log"
     with log.open("w") as output:
         env = CPU | os.environ | LOOPBACK | QUICK_START | {"TEST_WITHOUT": ""}

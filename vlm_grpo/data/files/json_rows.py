@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from vlm_grpo.data.files.json_stream import BACKSLASH_HINT, CHUNK, DECODER, stream_values
 from vlm_grpo.data.files.text import bounded_lines
 from vlm_grpo.data.layouts.names import KNOWN_NAMES, QUESTION_NAMES, plain_name
+from vlm_grpo.data.limits import MAX_DEPTH, ROW_TOO_DEEP
 from vlm_grpo.data.rows import RawRow
 
 NOT_ROWS = ("#", "//", "```")  # comments, and the fence around text pasted from a chat
@@ -38,9 +39,16 @@ def _read_lines(file: TextIO) -> Iterator[RawRow]:
 
 
 def _as_row(value: Any, line: int | None = None) -> RawRow:
+    if _is_deeper(value, MAX_DEPTH):
+        return RawRow({}, line, f"it {ROW_TOO_DEEP}")
     if isinstance(value, dict):
         return RawRow(value, line)
     return RawRow({}, line, f"it is {value!r:.60}, not an object with named columns. Fix it, or delete it.")
+
+
+def _is_deeper(value: Any, most: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return most < 0 or any(_is_deeper(item, most - 1) for item in items if isinstance(item, dict | list))
 
 
 def _unwrap(only: RawRow) -> list[RawRow]:

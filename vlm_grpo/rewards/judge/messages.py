@@ -22,8 +22,7 @@ _TOKEN_START = re.compile(r"<(?=[|｜/A-Za-z])|\[(?=/?[A-Z_]+\])")
 
 def request_messages(rubric: str, top: int, facts: dict[str, Any], image_urls: list[str]) -> list[dict[str, Any]]:
     quoted = json.dumps({name: value for name, value in facts.items() if value}, ensure_ascii=False, indent=1)
-    # Or `<|im_end|>` in a completion would become a real token of the judge's chat template, and end the turn.
-    quoted = _TOKEN_START.sub(lambda mark: f"\\u{ord(mark[0]):04x}", quoted).encode(errors="replace").decode()
+    rubric, quoted = _as_text(rubric), _as_text(quoted)
     images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
     return [
         {"role": "system", "content": INSTRUCTIONS.format(rubric=rubric, top=top)},
@@ -31,20 +30,30 @@ def request_messages(rubric: str, top: int, facts: dict[str, Any], image_urls: l
     ]
 
 
+def _as_text(text: str) -> str:
+    """Or `<|im_end|>` would become a real token of the judge's chat template, and end the turn."""
+    return _TOKEN_START.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text).encode(errors="replace").decode()
+
+
 def image_url(image: Any) -> str:
     image.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=90)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def verdict_format(top: int) -> dict[str, Any]:
+def verdict_schema(top: int) -> dict[str, Any]:
     score = {"type": "integer", "enum": list(range(top + 1))}
     schema = {"type": "object", "properties": {"score": score}, "required": ["score"], "additionalProperties": False}
-    return {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
+    named = {"name": "verdict", "strict": True, "schema": schema}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def verdict_choices(top: int) -> dict[str, Any]:
+    """vLLM's way to allow these texts and no other."""
+    return {"extra_body": {"structured_outputs": {"choice": [json.dumps({"score": it}) for it in range(top + 1)]}}}
 
 
 def read_verdict(reply: str, top: int) -> int | None:
-    """The whole reply must be the verdict. One found inside prose could be a quotation from the completion."""
-    if reply.lstrip().startswith("<think>"):
-        reply = reply.rpartition("</think>")[2]
+    """All that follows the reasoning must be the verdict. One inside prose could be a quotation from the completion."""
+    reply = reply.rpartition("</think>")[2]  # the judge's template may have opened the block
     match = re.fullmatch(r'\{\s*"score"\s*:\s*(\d{1,3})\s*\}', reply.strip().strip("`").removeprefix("json").strip())
     return int(match[1]) if match and int(match[1]) <= top else None

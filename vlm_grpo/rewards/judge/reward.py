@@ -66,9 +66,7 @@ class JudgeReward:
             kind = fault.partition(" (")[0].partition(":")[0]
             if kind not in self._warned or failures > judged / 2:
                 self._warned.add(kind)
-                message = (
-                    f"The judge failed on {failures} of {judged} completions, which get no reward from it: {fault}"
-                )
+                message = f"The judge failed on {failures} of {judged} completions, which are left out: {fault}"
                 logger.warning(printable(f"{message}. See grading/judge/failures."))
 
 

@@ -3,21 +3,34 @@
 import asyncio
 import hashlib
 import json
+import logging
 import os
 import re
+import time
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from vlm_grpo.errors import ConfigError
+from vlm_grpo.errors import ConfigError, RewardError
 from vlm_grpo.rewards.event_loop import submit
-from vlm_grpo.rewards.judge.messages import DEFAULT_RUBRIC, read_verdict, request_messages, verdict_format
+from vlm_grpo.rewards.judge.messages import (
+    DEFAULT_RUBRIC,
+    read_verdict,
+    request_messages,
+    verdict_choices,
+    verdict_schema,
+)
+from vlm_grpo.terminal import printable
 
 CACHED = 100_000  # verdicts
-GIVE_UP_AFTER = 16  # requests in a row that reach no server, after which the rest of a batch is not tried
-LONGEST_BACKOFF = 60.0  # seconds that a retry may wait, which is the client's limit for Retry-After
+GIVE_UP_AFTER = 16  # requests in a row that the server fails, after which the rest of a batch is not tried
+TELL_EVERY = 15.0  # seconds with no reply
+VERDICT_TOKENS, REASONING_TOKENS = 64, 8192
+PROBE = request_messages(DEFAULT_RUBRIC, 1, {"question": "1 + 1?", "answer": "2"}, [])
+
+logger = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
 
@@ -27,7 +40,8 @@ class Verdicts:
     scores: list[int | None] = field(default_factory=list)
     requests: int = 0
     faults: Counter[str] = field(default_factory=Counter)
-    unreachable: int = 0  # requests in a row
+    unanswered: int = 0  # requests in a row
+    heard: float = field(default_factory=time.monotonic)  # when the last reply came
 
 
 class JudgeServer:
@@ -40,9 +54,12 @@ class JudgeServer:
         self._client = openai.AsyncOpenAI(base_url=url, api_key=key or "none", timeout=timeout, max_retries=retries)
         self._url, self._model, self._key = url, model, key
         self._slots = asyncio.Semaphore(concurrency)
-        self._patience = timeout * (retries + 1) + LONGEST_BACKOFF * retries  # a reply may trickle in for ever
+        self._timeout = timeout
+        self._patience = timeout * (retries + 1)  # with no reply. The client obeys a Retry-After of two minutes
         self._cache: OrderedDict[bytes, int] = OrderedDict()
-        self._plain = False  # the server has refused a JSON schema or a temperature
+        self._form: Callable[[int], dict[str, Any]] | None = verdict_schema  # None once the server has refused it
+        self._tokens = VERDICT_TOKENS
+        self._is_failing = False  # the last request that ended got no reply
 
     def connect(self) -> None:
         """Refuse a server that is not there or refuses the key, and learn the name of its only model."""
@@ -65,8 +82,7 @@ class JudgeServer:
                 "The URL usually ends in /v1."
             )
         if self._model not in names:  # an alias may work all the same
-            question = request_messages(DEFAULT_RUBRIC, 1, {"question": "1 + 1?", "answer": "2"}, [])
-            for fault in self.ask([question], 1).faults:
+            for fault in self.ask([PROBE], 1).faults:
                 if re.match(r"\w+ with status 40[0-5]", fault):
                     raise ConfigError(
                         f"The judge at {self._url} refuses the model {self._model!r}: {fault}. It lists: "
@@ -79,14 +95,28 @@ class JudgeServer:
             self.connect()
         return _wait(self._ask_all(requests, top))
 
+    def require_working(self) -> None:
+        """After a failure, tell a request that the server cannot take from a server that takes none."""
+        end = time.monotonic() + self._timeout
+        while self._is_failing:
+            verdicts = Verdicts()
+            _wait(self._ask_each([PROBE], 1, verdicts, end - time.monotonic()))
+            fault = next(iter(verdicts.faults), "")
+            if self._is_failing and (re.search("status 40[13]", fault) or end - time.monotonic() < self._timeout / 4):
+                raise RewardError(
+                    f"The judge at {self._url} fails every request: {fault}. Check its server, its key "
+                    "(--judge_api_key_env) and its rate limit (--judge_concurrency)."
+                )
+            if self._is_failing:
+                logger.warning(printable(f"The judge fails every request: {fault}. Trying again."))
+                time.sleep(self._timeout / 6)
+
     async def _ask_all(self, requests: list[Messages], top: int) -> Verdicts:
         keys = [hashlib.sha256(json.dumps(request).encode()).digest() for request in requests]
         scores: dict[bytes, int | None] = {key: self._cache[key] for key in keys if key in self._cache}
         new = {key: request for key, request in zip(keys, requests, strict=True) if key not in scores}
         verdicts = Verdicts(requests=len(new))
-        scores |= zip(
-            new, await asyncio.gather(*(self._ask(each, top, verdicts) for each in new.values())), strict=True
-        )
+        scores |= zip(new, await self._ask_each(list(new.values()), top, verdicts, self._patience), strict=True)
         for key, score in scores.items():
             if score is not None:
                 self._cache[key] = score
@@ -96,39 +126,70 @@ class JudgeServer:
         verdicts.scores = [scores[key] for key in keys]
         return verdicts
 
-    async def _ask(self, messages: Messages, top: int, verdicts: Verdicts) -> int | None:
-        import openai
+    async def _ask_each(
+        self, requests: list[Messages], top: int, verdicts: Verdicts, patience: float
+    ) -> list[int | None]:
+        """The requests that are still open fail once no reply has come for `patience` seconds."""
+        tasks = [asyncio.create_task(self._ask(each, top, verdicts)) for each in requests]
+        try:
+            while waiting := [task for task in tasks if not task.done()]:
+                if (silent := time.monotonic() - verdicts.heard) >= patience:
+                    verdicts.faults[f"no reply in {silent:.0f} s, as under a rate limit (status 429)"] += len(waiting)
+                    self._is_failing = True
+                    break
+                if silent >= TELL_EVERY:
+                    logger.warning(f"No reply from the judge for {silent:.0f} of at most {patience:.0f} seconds.")
+                await asyncio.wait(waiting, timeout=min(TELL_EVERY, patience - silent))
+            return [task.result() if task.done() else None for task in tasks]
+        finally:
+            for task in tasks:
+                task.cancel()
 
+    async def _ask(self, messages: Messages, top: int, verdicts: Verdicts) -> int | None:
         async with self._slots:
-            if verdicts.unreachable >= GIVE_UP_AFTER:
+            if verdicts.unanswered >= GIVE_UP_AFTER:
                 return None
             try:
-                choice = (await asyncio.wait_for(self._complete(messages, top), self._patience)).choices[0]
-                reply = choice.message.content or ""
-                score = None if choice.finish_reason == "length" else read_verdict(reply, top)
+                reply = await self._reply(messages, top)
             except Exception as error:  # the client passes on whatever shape of reply a server sends
                 verdicts.faults[self._describe(error)] += 1
-                unreachable = isinstance(error, openai.APIConnectionError | TimeoutError)
-                verdicts.unreachable = verdicts.unreachable + 1 if unreachable else 0
+                is_its_own_fault = getattr(error, "status_code", 0) in (400, 413, 422)  # too long, for example
+                verdicts.unanswered, self._is_failing = 0 if is_its_own_fault else verdicts.unanswered + 1, True
                 return None
-        verdicts.unreachable = 0
-        if score is None:
+        verdicts.unanswered, verdicts.heard, self._is_failing = 0, time.monotonic(), False
+        if (score := read_verdict(reply, top)) is None:
             verdicts.faults[f"the reply is not a verdict: {self._without_key(reply)[:80]!r}"] += 1
         return score
 
-    async def _complete(self, messages: Messages, top: int) -> Any:
+    async def _reply(self, messages: Messages, top: int) -> str:
+        """One that is cut off shows a judge that reasons, or a JSON grammar that lets it write white space for ever."""
+        tokens, form = self._tokens, self._form
+        choice = (await self._complete(messages, top, {"max_completion_tokens": tokens})).choices[0]
+        reply = choice.message.content or ""
+        if choice.finish_reason != "length":
+            return reply
+        if form is verdict_schema and reply.lstrip().startswith("{"):
+            self._form = verdict_choices
+        elif tokens < REASONING_TOKENS:
+            self._tokens = REASONING_TOKENS
+        else:
+            return f"(cut off) {reply.replace('</think>', '')}"
+        return await self._reply(messages, top)
+
+    async def _complete(self, messages: Messages, top: int, limit: dict[str, Any]) -> Any:
         import openai
 
-        request: dict[str, Any] = {"model": self._model, "messages": messages}
-        create = self._client.chat.completions.create
-        if not self._plain:
-            strict: dict[str, Any] = {"temperature": 0, "response_format": verdict_format(top)}
-            try:
-                return await create(**request, **strict)
-            except (openai.BadRequestError, openai.UnprocessableEntityError):
-                pass
-        reply = await create(**request)
-        self._plain = True  # only now, since the first refusal may have been about the messages
+        strict: dict[str, Any] = {"temperature": 0, **self._form(top)} if self._form else {}
+        create: Any = partial(self._client.chat.completions.create, model=self._model, messages=messages, **limit)
+        try:
+            return await create(**strict)
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if limit and "token" in str(error):  # the server knows no such limit, or its context has no room for it
+                return await self._complete(messages, top, {})
+            if not strict:
+                raise
+        reply = await create()
+        self._form = None  # only now, since the first refusal may have been about the messages
         return reply
 
     def _describe(self, error: Exception) -> str:
