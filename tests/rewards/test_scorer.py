@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,9 @@ from vlm_grpo.rewards import (
     math_reward,
     resolve_reward,
 )
+from vlm_grpo.rewards.graders.answer import locate_answer
 from vlm_grpo.rewards.scorer import check_reward_flags
+from vlm_grpo.rewards.workers import grading
 
 CHAT = [{"role": "user", "content": [{"type": "text", "text": "How many?"}]}]
 
@@ -225,3 +228,26 @@ def test_reward_flags_can_be_checked_before_a_reward_model_is_loaded():
         check_reward_flags([math_reward], RewardFlags(accuracy_reward="model"))
     with pytest.raises(ConfigError, match="no default server"):
         check_reward_flags([resolve_reward("judge"), "someone/model"], RewardFlags())
+
+
+def test_our_graders_see_equal_completions_of_a_group_once_and_a_users_function_sees_each(monkeypatch):
+    located, texts = [], ["<answer>1</answer>", "<answer>2</answer>"] * 32
+    monkeypatch.setattr(
+        grading, "locate_answer", lambda text, *rest: located.append(text) or locate_answer(text, *rest)
+    )
+    completions = [Completion.of([7] * (8 if at == 2 else 1), None, False) for at in range(64)]
+    groups = [replace(rollout(0, gold), completions=completions, columns={}) for gold in "12"]
+    scorer = Scorer(["accuracy", "overlong", lambda completions, **_: list(range(len(completions)))])
+    first, second = scorer.score(groups, [texts] * 2, "original", 8)
+    assert (first.accuracy, second.accuracy, len(located)) == ([1, 0] * 32, [0, 1] * 32, 6)
+    assert first.rewards["overlong"][:4] == [0, 0, -1, 0] and second.rewards["<lambda>"] == list(range(64, 128))
+
+
+def test_a_run_may_have_no_rewards(caplog):
+    scorer, group = Scorer([]), rollout(0, None)
+    scorer.check_golds([group.example], None)
+    scored = scorer.score([group] * 20, [["1", "2"]] * 20, None, 8)
+    for _ in range(3):
+        scorer.check_rewarded(scored)
+    assert (scored[0].totals, scored[0].accuracy, scored[0].failed) == ([None] * 2, [None] * 2, [False] * 2)
+    assert not caplog.text

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any
 
 from vlm_grpo.data.layouts.golds import as_value, is_blank
@@ -9,7 +10,7 @@ from vlm_grpo.data.layouts.options import parse_options
 from vlm_grpo.errors import DataError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attempt:
     """One completion, with the columns of its row."""
 
@@ -19,16 +20,20 @@ class Attempt:
 
 
 def split_attempts(completions: list[Any], keywords: dict[str, Any]) -> list[Attempt]:
-    """A list with one entry per completion is a column; anything else holds for all of them."""
+    """A list with one entry per completion is a column. Equal completions of one row share one `Attempt`."""
+    lists = {name: each for name, each in keywords.items() if isinstance(each, list) and len(each) == len(completions)}
+    # A group's completions hold the very same objects in their row's columns. Of their ids, only the count is read.
+    marks = [map(length_hint if name == "completion_ids" else id, each) for name, each in lists.items()]
+    known: dict[tuple[Any, ...], Attempt] = {}
     attempts = []
-    for at, completion in enumerate(completions):
-        columns = {
-            name: value[at] if isinstance(value, list) and len(value) == len(completions) else value
-            for name, value in keywords.items()
-        }
-        prompt = columns.get("rendered_prompt") or columns.get("prompts") or columns.get("prompt")
-        was_parsed = bool(_last_turn(completion).get("reasoning_content"))
-        attempts.append(Attempt(completion_text(completion), _opens_think(prompt) and not was_parsed, columns))
+    for at, (completion, *row) in enumerate(zip(completions, *marks, strict=True)):
+        text, was_parsed = completion_text(completion), bool(_last_turn(completion).get("reasoning_content"))
+        key = (text, was_parsed, *row)
+        if key not in known:
+            columns = keywords | {name: each[at] for name, each in lists.items()}
+            prompt = columns.get("rendered_prompt") or columns.get("prompts") or columns.get("prompt")
+            known[key] = Attempt(text, _opens_think(prompt) and not was_parsed, columns)
+        attempts.append(known[key])
     return attempts
 
 

@@ -1,6 +1,7 @@
 """Our rewards, with TRL's signature. They are objects so that they pickle, and log under their registered names."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from vlm_grpo.errors import RewardError
@@ -41,7 +42,7 @@ class FormReward:
         self.__name__, self._measure = name, measure
 
     def __call__(self, completions: list[Any], **kwargs: Any) -> list[float | None]:
-        return [self._measure(attempt) for attempt in split_attempts(completions, kwargs)]
+        return list(map(cache(self._measure), split_attempts(completions, kwargs)))
 
 
 BuiltIn = AnswerReward | FormReward | JudgeReward | ZoomReward

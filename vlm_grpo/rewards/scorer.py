@@ -41,7 +41,8 @@ class Scorer:
         weights: Sequence[float] | None = None,
         flags: Any = None,
     ) -> None:
-        funcs = resolve_rewards(list(rewards.values() if isinstance(rewards, Mapping) else rewards), weights)
+        given = list(rewards.values() if isinstance(rewards, Mapping) else rewards)
+        funcs = resolve_rewards(given, weights) if given or weights else []
         self.funcs = dict(rewards) if isinstance(rewards, Mapping) else named_functions(funcs)
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
         self.flags = flags_of(RewardFlags, flags)
@@ -154,7 +155,7 @@ class Scorer:
 
     def check_golds(self, examples: Any, box_convention: str | None = "original") -> None:
         """Before a run, refuse `Example`s with a gold that will not grade as meant, and a judge that is not there."""
-        if not any(self.weights):
+        if self.weights and not any(self.weights):
             self._warn_once("Every reward weight is 0, so the rewards teach the model nothing. Check reward_weights.")
         self.connect_judges()
         review = self.golds.review(examples)
@@ -177,7 +178,7 @@ class Scorer:
 
     def check_rewarded(self, groups: Sequence[ScoredGroup]) -> None:
         """On each training batch: warn of a reward that gives only None, and stop if all of them keep doing so."""
-        for group in groups:
+        for group in groups if self.funcs else ():
             for name, values in [*group.rewards.items(), (None, group.totals)]:
                 self._unrewarded[name] = self._unrewarded[name] + 1 if set(values) == {None} else 0
             self._patience = self._patience if self._unrewarded[None] else PATIENCE

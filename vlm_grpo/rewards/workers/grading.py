@@ -36,23 +36,19 @@ class Grades:
 
 def grade(name: str, attempts: list[Attempt]) -> Grades:
     """Each completion gets its best score against its row's accepted answers."""
-    golds = read_golds(name, [attempt.columns for attempt in attempts])
-    tasks = [
-        (at, task)
-        for at, attempt in enumerate(attempts)
-        for gold in golds[at].readable
-        if (task := _answer_task(gold, attempt))
-    ]
-    scores: dict[int, list[float]] = {}
-    failures: dict[int, str] = {}
-    for (at, _), result in zip(tasks, shared_pool().run([task for _, task in tasks]), strict=True):
+    distinct = list(dict.fromkeys(attempts))
+    golds = dict(zip(distinct, read_golds(name, [attempt.columns for attempt in distinct]), strict=True))
+    tasks = [(each, task) for each in distinct for gold in golds[each].readable if (task := _answer_task(gold, each))]
+    scores: dict[Attempt, list[float]] = {}
+    failures: dict[Attempt, str] = {}
+    for (attempt, _), result in zip(tasks, shared_pool().run([task for _, task in tasks]), strict=True):
         if isinstance(result, Failure):
-            failures[at] = result.value
+            failures[attempt] = result.value
         else:
-            scores.setdefault(at, []).append(result)
-    rewards = [max(scores.get(at, [0.0])) if gold.readable else None for at, gold in enumerate(golds)]
-    counts = Counter(failures.values()) + Counter(unreadable_golds=rewards.count(None))
-    return Grades(rewards, [gold.grader for gold in golds], counts)
+            scores.setdefault(attempt, []).append(result)
+    rewards = [max(scores.get(each, [0.0])) if golds[each].readable else None for each in attempts]
+    counts = Counter(filter(None, map(failures.get, attempts))) + Counter(unreadable_golds=rewards.count(None))
+    return Grades(rewards, [golds[each].grader for each in attempts], counts)
 
 
 def read_golds(name: str, rows: Sequence[dict[str, Any]]) -> list[Golds]:
