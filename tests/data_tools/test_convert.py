@@ -42,7 +42,7 @@ def test_the_split_follows_the_seed_and_keeps_copies_together(tmp_path):
         assert (len(train), len(held_out), set(train) & set(held_out)) == (30, 10, set())
         sides.append(held_out)
     assert sides[0] == sides[1] != sides[2]
-    with pytest.raises(ConfigError, match="leaves none to train on"):
+    with pytest.raises(ConfigError, match="keep some to train on"):
         run(source, tmp_path / "d", "--validation_size", 40)
 
 

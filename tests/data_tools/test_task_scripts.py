@@ -35,9 +35,9 @@ def test_char_count_refuses_more_questions_than_exist(tmp_path):
 
 @pytest.mark.parametrize("cot", [None, "<think>It grew.</think><answer>change_size(0, large)</answer>"])
 def test_trance_gives_both_stages_one_prompt_and_keeps_validation_out_of_them(tmp_path, cot):
-    picture(tmp_path / "images" / "a.png")
-    row = {"image": ["a.png", "a.png"], "solution": "change_size(0, large)", "cot": cot}
-    source = jsonl(tmp_path / "a.json", [row | {"id": at, "problem": f"Objects {at}"} for at in range(8)])
+    scenes = [[picture(tmp_path / "images" / f"{at}.png", colour=(at, 0, 0)).name] * 2 for at in range(8)]
+    row = {"solution": "change_size(0, large)", "cot": cot}
+    source = jsonl(tmp_path / "a.json", [row | {"image": scenes[at], "problem": f"Objects {at}"} for at in range(8)])
     flags = f"--image_root {tmp_path}/images --output_dir {tmp_path}/out --validation_size 2 --sft_size 3".split()
     trance.main(["--dataset_name", source, *flags])
     train, sft, held_out = (read(f"{tmp_path}/out@{split}") for split in ("train", "sft", "validation"))
@@ -58,8 +58,8 @@ def test_trance_refuses_other_data(tmp_path):
 def test_a_hub_task_gets_its_splits_and_its_grader(tmp_path, monkeypatch, tool, sizes, grader):
     def hub(name, config, split):
         assert name == tool.SOURCE
-        row = {"image": Image.new("RGB", (4, 4)), "solution": "<answer> 3 </answer>"}
-        return Dataset.from_list([row | {"problem": f"{split} {at}"} for at in range({"train": 5, "test": 2}[split])])
+        images = [Image.new("RGB", (4, 4), at) for at in range({"train": 5, "test": 2}[split])]
+        return Dataset.from_list([{"image": it, "problem": split, "solution": "<answer> 3 </answer>"} for it in images])
 
     monkeypatch.setattr(datasets, "load_dataset", hub)
     tool.main(["--output_dir", str(tmp_path)])

@@ -150,9 +150,10 @@ def test_math_curriculum_trains_on_what_the_cluster_tool_writes(script, tmp_path
     ],
 )
 def test_a_task_recipe_trains_on_the_rows_that_the_manual_shows(script, tmp_path, name, row, replies, reward):
-    tiny.noise_image(0, (56, 56)).save(tmp_path / "1.png")
+    for number in range(6):
+        tiny.noise_image(number, (56, 56)).save(tmp_path / f"{number}.png")
     question = next(iter(row))
-    rows = [row | {"image": "1.png", question: f"{row[question]} {number}"} for number in range(6)]
+    rows = [row | {"image": f"{number}.png", question: f"{row[question]} {number}"} for number in range(6)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     convert.main(flags(dataset_name="rows.jsonl", validation_size=2, output_dir=f"data/{name}"))
     model = parrot("qwen2_5_vl", tmp_path, [f"<think>a</think><answer>{reply}</answer>" for reply in replies])

@@ -10,21 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from datasets import Dataset
 from PIL.Image import Image
 from torch import Tensor
 
+from vlm_grpo.data.fingerprints import IMAGE_END, table_rows
 from vlm_grpo.data.layouts.golds import is_blank
 from vlm_grpo.data.layouts.image_refs import find_file
 from vlm_grpo.distributed.ranks import Ranks
 
 DIGEST_BYTES = 8
-IMAGE_END = 4096  # bytes. A change anywhere in a compressed image also changes its size or its last bytes.
 SAMPLED_VALUES = 4096  # of each weight
 ROWS_AT_A_TIME = 64
-BINARY = (pa.BinaryScalar, pa.LargeBinaryScalar)
 
 
 def digest(parts: Iterable[bytes | memoryview]) -> str:
@@ -48,25 +46,11 @@ def row_digests(rows: Any, ranks: Ranks) -> list[bytes] | None:
 
     def some(start: int) -> list[bytes]:
         part = slice(start, min(start + ROWS_AT_A_TIME, stop))
-        return list(map(_row_digest, rows[part] if stored is None else _table_rows(stored[part])))
+        return list(map(_row_digest, rows[part] if stored is None else table_rows(stored[part])))
 
     with ranks.together(), ThreadPoolExecutor(8) as pool:  # image files may be on a slow network
         own = [each for part in pool.map(some, range(first, stop, ROWS_AT_A_TIME)) for each in part]
     return ranks.concat(own)
-
-
-def _table_rows(table: pa.Table) -> list[dict[str, Any]]:
-    """Embedded images stay views of the file on disk, so that only their ends are read."""
-
-    def viewed(cell: pa.Scalar) -> Any:
-        if cell.is_valid and isinstance(cell, pa.StructScalar):
-            return {name: viewed(field) for name, field in cell.items()}
-        if cell.is_valid and isinstance(cell, pa.ListScalar):
-            return list(map(viewed, cell.values))
-        return memoryview(cell.as_buffer()) if cell.is_valid and type(cell) in BINARY else cell.as_py()
-
-    columns = [list(map(viewed, each)) if "binary" in str(each.type) else each.to_pylist() for each in table.columns]
-    return [dict(zip(table.column_names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def _row_digest(row: Mapping[str, Any]) -> bytes:

@@ -1,7 +1,6 @@
 """What the scripts in data_tools/ share: their flags, a seeded split, and a folder of Parquet files."""
 
 import argparse
-import random
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,13 +8,11 @@ from pathlib import Path
 from datasets import Dataset
 
 from vlm_grpo.data.arguments import DataArguments
-from vlm_grpo.data.examples import Examples
-from vlm_grpo.data.fingerprints import fingerprint
 from vlm_grpo.data.load import load_eval_sets, load_train_set
-from vlm_grpo.data.screening import decode_rows
+from vlm_grpo.data.splits import held_out_rows
 from vlm_grpo.data.store.parquet import write_parquet
 from vlm_grpo.data.tools.outputs import new_output, refuse_existing
-from vlm_grpo.errors import ConfigError, DataError, VLMGRPOError
+from vlm_grpo.errors import ConfigError, VLMGRPOError
 from vlm_grpo.flags import add_flags, flags_of, whole_number
 from vlm_grpo.terminal import printable
 
@@ -53,26 +50,8 @@ def load_splits(args: argparse.Namespace) -> dict[str, Dataset]:
 
 
 def split_rows(rows: Dataset, size: float, seed: int) -> dict[str, Dataset]:
-    """Copies of a row stay on one side, so the validation set can come out a little over `size`."""
-    if not (0 < size < 1 or (size >= 1 and float(size).is_integer())):
-        raise ConfigError(f"--validation_size {size} is neither a count of rows nor a fraction between 0 and 1.")
-    wanted = max(round(size * len(rows)), 1) if size < 1 else int(size)
-    copies: dict[bytes, list[int]] = {}
-    for index, key in decode_rows(Examples(rows), range(len(rows)), "Finding copies", fingerprint):
-        if isinstance(key, DataError):
-            raise key
-        copies.setdefault(key, []).append(index)
-    groups = list(copies.values())
-    random.Random(seed).shuffle(groups)
-    held_out: set[int] = set()
-    while groups and len(held_out) < wanted:
-        held_out.update(groups.pop())
-    if not groups:
-        raise ConfigError(
-            f"Holding out {wanted:,} of {len(rows):,} rows ({len(copies):,} distinct) leaves none to train on. "
-            "Lower --validation_size."
-        )
-    sides = {"train": sorted(set(range(len(rows))) - held_out), "validation": sorted(held_out)}
+    held_out = held_out_rows(rows, size, seed)
+    sides = {"train": sorted(set(range(len(rows))) - set(held_out)), "validation": held_out}
     return {name: rows.select(indices, keep_in_memory=True) for name, indices in sides.items()}
 
 
