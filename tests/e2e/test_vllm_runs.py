@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from itertools import count
 
 import pytest
 import trl.trainer.grpo_trainer
@@ -79,20 +80,23 @@ def test_the_real_parts_run_together(job):
     assert run.output.count(str(job.out / "vllm.log")) == 1 and "Initializing a V1" not in run.output
 
 
-def test_the_engine_starts_early_and_the_gap_grows_when_the_sync_is_withheld(job, monkeypatch):
-    monkeypatch.setattr(PolicyWeights, "trained", lambda self: set())  # so that only the first sync carries anything
-    load, running = trl.trainer.grpo_trainer.create_model_from_path, []
+def test_a_4_bit_policy_starts_its_engine_early_and_the_gap_grows_when_the_sync_is_withheld(job, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    load, trained, running, syncs = trl.trainer.grpo_trainer.create_model_from_path, PolicyWeights.trained, [], count()
+    # What was trained at one sync goes once more at the next, so the fifth is the first to carry nothing.
+    monkeypatch.setattr(PolicyWeights, "trained", lambda self: trained(self) if next(syncs) < 3 else set())
 
     def look_and_load(*arguments, **keywords):
         running.extend(engine_processes())
         return load(*arguments, **keywords)
 
     monkeypatch.setattr(trl.trainer.grpo_trainer, "create_model_from_path", look_and_load)
-    assert main(job.command(reward_funcs=VARIED)) == 0
+    assert main(job.command(reward_funcs=VARIED, load_in_4bit=True, max_steps=5, max_staleness=0, **LORA)) == 0
     [engine] = running  # it started before the model was loaded, and was the one that was used
-    assert f"pid={engine.pid}" in (job.out / "vllm.log").read_text()
-    first, second, _, last = job.gaps()
-    assert first < 1e-4 and 1e-2 < second < last
+    log = (job.out / "vllm.log").read_text()
+    assert f"pid={engine.pid}" in log and "'enable_lora': True" in log
+    *fresh, stale = job.gaps()
+    assert len(fresh) == 4 and max(fresh) < 1e-4 and stale > 1e-3
 
 
 def test_a_lora_run_outlives_a_killed_and_a_frozen_engine_and_stops_when_restarts_run_out(job):
@@ -152,6 +156,7 @@ def test_two_machines_run_ahead_with_an_engine_each_until_a_rank_is_killed(job):
 def test_a_run_that_is_ahead_outlives_its_engine_saves_on_sigterm_and_resumes_on_two_engines(job, monkeypatch, caplog):
     monkeypatch.setenv("PROBE_FOLDER", str(job.folder))
     ahead = {"max_staleness": 3, "max_steps": 9, "max_completion_length": 24, "reward_funcs": [VARIED, INTERRUPT]}
+    ahead |= LORA
     main(job.command(**ahead))
     assert "killed by SIGKILL" in caplog.text and engine_processes() == []
     assert [path.name for path in job.out.glob("checkpoint-*")] == ["checkpoint-5"]

@@ -15,7 +15,9 @@ class EngineFlags:
     )
     vllm_tensor_parallel_size: int = flag(1, "GPUs for each engine.", at_least(1), HARMLESS)
     vllm_model_impl: str = flag("vllm", "Whose model code vLLM runs: vllm or transformers.")
-    vllm_quantization: str | None = flag(None, "With LoRA, the precision of the engine's base model, such as fp8.")
+    vllm_quantization: str | None = flag(
+        None, "With LoRA, fp8 halves the memory of the engine's base model.", one_of("fp8")
+    )
     vllm_engine_kwargs: dict | str | None = flag(None, "Further arguments of vllm.LLM, as JSON.")
 
 

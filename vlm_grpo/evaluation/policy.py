@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import LocalLockstep, Lockstep
-from vlm_grpo.engines.hf.engine import TransformersEngine
+from vlm_grpo.engines.base import Lockstep
+from vlm_grpo.engines.build import build_engine
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.evaluation.sets import ValidationSet
 from vlm_grpo.evaluation.validation import Validation, validate
@@ -39,7 +39,7 @@ class Policy:
             raise ConfigError("An engine that is given runs the tools that it was built with. Drop one or the other.")
         self.toolbox.attach(family)
         self.model, self.family, self.batch_prompts = model, family, batch_prompts
-        self.engine = engine or LocalLockstep(TransformersEngine(model, family), wrap=self.toolbox.wrap)
+        self.engine = engine or build_engine(model, family, self.toolbox)
         self.ranks = Ranks()
         stop_ids = family.stop_ids(model.generation_config)
         self.sampling = Sampling(1, max_completion_length, stop_ids, family.banned_ids)

@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from safetensors import SafetensorError
+from torch import nn
 
 from vlm_grpo.errors import ConfigError
 
@@ -14,6 +18,11 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 SAMPLE = 16_384  # entries of each weight on which rounding is measured
 LOST_SHARE = 0.1  # of the changed entries, from which rounding is worth a warning
+VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that an engine can make room for
+# vLLM's LoRA is tested on these. In other vision encoders, and on videos, it skips layers or miscounts tokens.
+VLLM_ADAPTS_ENCODER = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "smolvlm"}
+VLLM_ADAPTS = VLLM_ADAPTS_ENCODER | {"gemma3", "gemma4", "internvl", "glm4v"}
+VLLM_ADAPTS |= {"llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "gemma4_text"}
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +49,6 @@ def base_of(name_or_path: str, revision: str | None = None) -> tuple[str, str | 
 
 def attach(base: Any, folder: str, **options: Any) -> Any:
     """A `PeftModel`. By default PEFT only warns of weights that do not fit, and leaves those layers as they were."""
-    from peft import PeftModel
-
     if not any(Path(folder, name).is_file() for name in WEIGHTS):  # PEFT would look for the folder's name on the Hub
         raise ConfigError(f"{folder} has no {WEIGHTS[0]}. Copy the adapter's folder again.")
     try:
@@ -54,6 +61,50 @@ def attach(base: Any, folder: str, **options: Any) -> Any:
     if model.active_peft_config.is_prompt_learning:
         raise ConfigError(f"{folder} holds a tuned prompt, which is not supported. Give a LoRA adapter or a model.")
     return model
+
+
+def active_layers(model: nn.Module) -> dict[str, tuple[LoraLayer, str]]:
+    """By its name in the plain model, each layer that a LoRA adapter changes, with that adapter's name."""
+    plain = model.get_base_model() if isinstance(model, PeftModel) else model
+    layers = ((name, layer) for name, layer in plain.named_modules() if isinstance(layer, LoraLayer))
+    return {name: (layer, each) for name, layer in layers for each in layer.active_adapters if each in layer.r}
+
+
+def adapts_encoder(model: Any) -> bool:
+    decoder = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return any(layer not in decoder for layer, _ in active_layers(model).values())
+
+
+def why_merged(model: Any, float32_on_gpu: bool = False, model_impl: str = "vllm", videos: bool = False) -> str | None:
+    """Why vLLM cannot apply this model's adapter itself, or None if it can. The model may be on the meta device."""
+    layers, kind = list(active_layers(model).values()), model.config.model_type
+    if not layers or any(
+        len(layer.active_adapters) > 1 or layer.merged or layer.disable_adapters for layer, _ in layers
+    ):
+        return "the model does not have exactly one LoRA adapter"
+    matrices = {weight for layer, _ in layers for weight in (*layer.lora_A.parameters(), *layer.lora_B.parameters())}
+    head = model.get_output_embeddings()
+    reasons = {
+        "the adapter has DoRA or another variant of LoRA": any(
+            model.peft_config[name].peft_type != "LORA" or name in layer.lora_variant or layer.lora_bias[name]
+            for layer, name in layers
+        ),
+        "the model is a mixture of experts": any(name.endswith(".experts") for name, _ in model.named_modules()),
+        "lora_target_modules includes the head, or a layer that is not linear": any(
+            layer is head or not isinstance(layer.base_layer, nn.Linear) for layer, _ in layers
+        ),
+        "more than LoRA's matrices is trained, as with lora_modules_to_save": (
+            any(isinstance(module, AuxiliaryTrainingWrapper) for module in model.modules())
+            or any(weight.requires_grad and weight not in matrices for weight in model.parameters())
+        ),
+        f"lora_r is over {VLLM_RANKS[-1]}": any(layer.r[name] > VLLM_RANKS[-1] for layer, name in layers),
+        f"vLLM's LoRA is not known to be right for {kind}": kind not in VLLM_ADAPTS or model_impl != "vllm",
+        "lora_target_modules includes the vision encoder": (
+            adapts_encoder(model) and (videos or kind not in VLLM_ADAPTS_ENCODER)
+        ),
+        "vLLM's LoRA kernels need bf16 or fp16 on a GPU": float32_on_gpu,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 @torch.no_grad()

@@ -30,9 +30,8 @@ class EngineView:
         return {self.name(name): value[self.rows.get(name, ...)] for name, value in tensors.items()}
 
 
-def engine_view(family: Family, model: nn.Module, dtype: torch.dtype, own_code: bool) -> EngineView:
-    """`own_code`: the engine runs vLLM's code for this model, not that of Transformers."""
-    kind = family.config.model_type
+def engine_view(family: Family, model: nn.Module, dtype: torch.dtype, model_impl: str = "vllm") -> EngineView:
+    kind, own_code = family.config.model_type, model_impl != "transformers"
     if own_code and kind == "qwen3_vl_moe":  # vLLM reads its experts as the Hub's files have them
         return EngineView(transposed=(".experts.gate_up_proj", ".experts.down_proj"))
     if own_code and kind in ("gemma3", "llava_onevision"):

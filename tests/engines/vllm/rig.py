@@ -12,6 +12,7 @@ from unittest.mock import patch
 import psutil
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from vlm_grpo.distributed.ranks import Ranks
@@ -22,6 +23,15 @@ from vlm_grpo.families import load_family
 from vlm_grpo.records import Sampling
 
 needs_vllm = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="vLLM is not installed")
+
+
+def with_lora(model, encoder=False, **options):
+    """An adapter on every linear layer and expert of the language model, and perhaps of the vision encoder."""
+    inside = set(model.modules() if encoder else model.get_decoder().modules()) - {model.get_output_embeddings()}
+    layers = [name for name, each in model.named_modules() if each in inside and isinstance(each, torch.nn.Linear)]
+    experts = [name for name, _ in model.named_parameters() if ".experts." in name]
+    targets = {"target_modules": layers, "target_parameters": experts or None}
+    return get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 12, **targets, **options}))
 
 
 class Rig:
@@ -46,7 +56,14 @@ class Rig:
         """Sync, and return the names of the tensors that were sent."""
         with patch.object(self.engine.fleet, "send_bucket", wraps=self.engine.fleet.send_bucket) as send_bucket:
             self.engine.publish(self.version)
+        self.bytes_sent = sum(call.args[0].size for call in send_bucket.call_args_list)
         return {slot.name for call in send_bucket.call_args_list for slot in call.args[0].slots}
+
+    def sends_only_the_adapter(self):
+        """Whether a sync after an update does, in no more than twice the adapter's bytes."""
+        self.update()
+        size = sum(weight.nbytes for name, weight in self.model.named_parameters() if "lora_" in name)
+        return all("lora_" in name for name in self.sync()) and 0 < self.bytes_sent <= 2 * size
 
     def generate(self, **sampling):
         return self.engine.generate(self.prompts, replace(self.sampling, **sampling), range(len(self.prompts)))

@@ -10,7 +10,8 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
-from tests.engines.vllm.rig import Rig, engine_processes, is_alive, like_a_gpu, needs_vllm
+from tests.engines.vllm.rig import Rig, engine_processes, is_alive, like_a_gpu, needs_vllm, with_lora
+from tests.engines.vllm.test_models import BF16
 from tests.engines.vllm.videos import WITH_VIDEO, video_gaps
 from vlm_grpo.engines.vllm.fleet import CUDA_IPC, NCCL
 
@@ -30,7 +31,7 @@ def check_follows_updates(rig):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
-def test_qwen2_5_vl_with_adapters_on_parts_of_fused_layers_and_on_a_tied_head(tmp_path):
+def test_qwen2_5_vl_with_merged_adapters_on_parts_of_fused_layers_and_on_a_tied_head(tmp_path):
     model, processor = tiny.build("qwen2_5_vl")
     model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = True
     model.lm_head.weight = model.get_input_embeddings().weight
@@ -64,17 +65,18 @@ def test_qwen3_vl_wakes_with_the_current_weights_and_no_frozen_one_is_sent_again
     assert "through shared memory in place of CUDA IPC" in caplog.text
 
 
-def test_the_runner_and_scheduler_that_a_gpu_gets_follow_the_weights(tmp_path, monkeypatch):
+def test_the_runner_and_scheduler_that_a_gpu_gets_follow_the_adapter(tmp_path, monkeypatch):
     like_a_gpu(monkeypatch, runner=True)
-    rig = Rig(*tiny.build("qwen2_vl"), tmp_path, mode="colocate", sleep=True, **WITH_VIDEO)
+    model, processor = tiny.build("qwen2_5_vl")
+    model = with_lora(model, use_rslora=True, rank_pattern={"k_proj": 9})
+    rig = Rig(model, processor, tmp_path, mode="colocate", sleep=True, **WITH_VIDEO)
     rig.sampling = replace(rig.sampling, max_tokens=3)
     with closing(rig.engine):
         rig.sync()
         rig.update()
         assert rig.gap() > 0.01
         rig.engine.rest()
-        rig.sync()
-        assert rig.gap() < 1e-4 and video_gaps(rig).max() < 1e-4
+        assert rig.sends_only_the_adapter() and rig.gap() < 1e-4 and video_gaps(rig).max() < 1e-4
         flow = rig.flow(recompute=True)  # a step that was scheduled ahead must keep the old weights' stamp
         tickets, old = rig.update_in_mid_completion(flow, rig.prompts[:1], tokens=16)
         groups = flow.collect(tickets)
@@ -83,18 +85,42 @@ def test_the_runner_and_scheduler_that_a_gpu_gets_follow_the_weights(tmp_path, m
     assert "Using V2 Model Runner" in log and "async scheduling True" in log
 
 
-def test_a_bf16_engine_computes_its_head_in_float32_if_asked(tmp_path, monkeypatch):
+def test_qwen3_5_reads_images_under_the_gpu_runner_in_bf16_with_a_float32_head(tmp_path, monkeypatch):
+    like_a_gpu(monkeypatch, runner=True)
+    model, processor = tiny.build("qwen3_5", BF16["text"])
+    settings = {"mode": "colocate", "sleep": True, "dtype": "bfloat16", "float32_head": True, "max_num_seqs": 3}
+    rig = Rig(with_lora(model, encoder=True), processor, tmp_path, **settings)
+    rig.sampling = replace(rig.sampling, max_tokens=3)
+    with closing(rig.engine):
+        rig.sync(), rig.engine.rest()
+        assert rig.sends_only_the_adapter() and 1e-4 < rig.gap() < 0.05
+        rig.model.requires_grad_(True)
+        rig.update(), rig.sync()
+        assert rig.gap() < 0.05
+    log = (tmp_path / "vllm.log").read_text()
+    assert "Using V2 Model Runner" in log and "Head: torch.float32\n" in log and "'max_num_seqs': 3" in log
+
+
+def test_an_fp8_engine_rounds_its_base_once_and_follows_the_adapter(tmp_path, monkeypatch):
     like_a_gpu(monkeypatch)
-    rig = Rig(*tiny.build("qwen2_vl"), tmp_path, mode="colocate", sleep=True, dtype="bfloat16", float32_head=True)
+    model, processor = tiny.build("qwen3")
+    rig = Rig(with_lora(model), processor, tmp_path, dtype="bfloat16", quantization="fp8")
     with closing(rig.engine):
-        assert 1e-4 < rig.gap() < 0.05
-        rig.engine.rest()
-    assert "Head: torch.float32\n" in (tmp_path / "vllm.log").read_text()
+        assert 0.01 < rig.gap() < 0.1
+        roundings = (tmp_path / "vllm.log").read_text().count("Rounded to FP8")
+        rig.update()
+        assert rig.gap() > 0.3
+        assert rig.sends_only_the_adapter() and rig.gap() < 0.1
+    assert (tmp_path / "vllm.log").read_text().count("Rounded to FP8") == roundings > 0
 
 
-def test_smolvlm_with_tiles_smaller_than_its_tower(tmp_path):
-    rig = Rig(*tiny.build("smolvlm", vision={"image_size": 128}), tmp_path, max_pixels=32 * 32)
+def test_smolvlm_with_tiles_smaller_than_its_encoder_and_an_adapter_on_it(tmp_path):
+    model, processor = tiny.build("smolvlm", vision={"image_size": 128})
+    rig = Rig(with_lora(model, encoder=True), processor, tmp_path, max_pixels=32 * 32, several_turns=True)
     with closing(rig.engine):
+        check_follows_updates(rig)
+        assert rig.sends_only_the_adapter()
+        rig.model.requires_grad_(True)
         check_follows_updates(rig)
 
 
@@ -114,9 +140,12 @@ def test_smolvlm2_with_tiled_images_falls_back_to_shared_memory_where_nccl_fails
 
 def test_a_tied_text_model_over_two_tensor_parallel_workers_that_leave_no_shared_memory(tmp_path):
     text = {"tie_word_embeddings": True, "num_key_value_heads": 2}
-    rig = Rig(*tiny.build("text", text), tmp_path, tensor_parallel_size=2)
+    model, processor = tiny.build("mistral", text)
+    rig = Rig(with_lora(model), processor, tmp_path, tensor_parallel_size=2)
     with closing(rig.engine):
-        assert "lm_head.weight" not in check_follows_updates(rig)[0]
+        assert "lm_head.weight" not in check_follows_updates(rig)[0] and rig.sends_only_the_adapter()
+        rig.model.requires_grad_(True)
+        check_follows_updates(rig)
         [engine] = engine_processes()
         processes = [engine, *engine.children()]
         for process in processes:

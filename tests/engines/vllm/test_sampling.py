@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engines.vllm.rig import needs_vllm
+from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.launch import llm_arguments
 from vlm_grpo.engines.vllm.messages import Request
 from vlm_grpo.engines.vllm.sampling import completions_of, sampling_params
@@ -18,7 +19,7 @@ SAMPLING = Sampling(1, 2, (9,), top_k=3, with_support=True)
 def test_a_gpu_engine_returns_masks_and_every_request_suits_that():
     from vllm.engine.arg_utils import EngineArgs
 
-    arguments = llm_arguments(VLLMSettings(with_support=True), "bfloat16", on_gpu=True)
+    arguments = llm_arguments(VLLMSettings(with_support=True), Blueprint("A", False, "bfloat16"), on_gpu=True)
     assert arguments["return_sampling_mask"] and arguments.keys() <= EngineArgs.__dataclass_fields__.keys()
     request = Request("Row 0", [1], [1], [], SAMPLING, 0)
     greedy = replace(request, sampling=replace(SAMPLING, temperature=0))

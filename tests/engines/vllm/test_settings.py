@@ -1,20 +1,20 @@
 import json
 import os
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset
 
 from tests import tiny
-from vlm_grpo import VLMGRPOConfig
-from vlm_grpo.engines.vllm import settings as vllm_settings
-from vlm_grpo.engines.vllm.devices import choose_gpus, visible_gpus
-from vlm_grpo.engines.vllm.launch import Blueprint, engine_environment, fit_config, llm_arguments
-from vlm_grpo.engines.vllm.settings import VLLMSettings, check_vllm
+from vlm_grpo.engines.build import sized
+from vlm_grpo.engines.vllm import devices
+from vlm_grpo.engines.vllm.blueprint import Blueprint
+from vlm_grpo.engines.vllm.devices import check_vllm, choose_gpus, visible_gpus
+from vlm_grpo.engines.vllm.launch import engine_environment, fit_config, llm_arguments
+from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import load_family
-from vlm_grpo.tools import Toolbox
-from vlm_grpo.training.engines import Needs, needs_of, sized_vllm_settings
 
 GPUS = ["4", "5", "6", "GPU-7f"]  # as under CUDA_VISIBLE_DEVICES=4,5,6,GPU-7f
 
@@ -55,8 +55,8 @@ def machine(monkeypatch, gpus, installed):
             raise metadata.PackageNotFoundError(name)
         return installed[name]
 
-    monkeypatch.setattr(vllm_settings, "visible_gpus", lambda: gpus)
-    monkeypatch.setattr(vllm_settings.metadata, "version", version)
+    monkeypatch.setattr(devices, "visible_gpus", lambda: gpus)
+    monkeypatch.setattr(devices.metadata, "version", version)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +72,8 @@ def machine(monkeypatch, gpus, installed):
         ({"device": "cpu"}, 2, "is a GPU build"),
         ({"mode": "colocate", "device": "3"}, 2, "no meaning for a colocated engine"),
         ({"mode": "colocate", "tensor_parallel_size": 3}, 4, "one of: 1, 2, 4"),
-        ({"mode": "server"}, 1, "dedicated or colocate"),
         ({"sleep": True}, 1, "--vllm_mode colocate"),
-        ({"timeout": 0}, 1, "vllm_timeout=0"),
-        ({"gpu_memory_utilization": 85}, 1, "at most 1"),
+        ({"device": "cpu", "quantization": "fp8"}, 1, "needs an engine on a GPU"),
         ({"engine_kwargs": {"logprobs_mode": "raw_logprobs"}}, 1, "cannot set logprobs_mode"),
         ({"engine_kwargs": {"speculative_config": {"method": "ngram"}}}, 1, "cannot set speculative_config"),
         ({"alone": True, "tensor_parallel_size": 8}, 1, "needs as many GPUs, and 4 are visible"),
@@ -109,7 +107,8 @@ def test_the_engine_knows_nothing_of_the_launcher_and_stays_on_loopback(monkeypa
 
 @pytest.mark.parametrize(("mode", "share"), [("dedicated", 0.85), ("colocate", 0.3)])
 def test_the_default_share_of_memory_follows_the_mode(mode, share):
-    assert llm_arguments(VLLMSettings(mode), "bfloat16", on_gpu=True)["gpu_memory_utilization"] == share
+    arguments = llm_arguments(VLLMSettings(mode), Blueprint("A", False, "bfloat16"), on_gpu=True)
+    assert arguments["gpu_memory_utilization"] == share
 
 
 @pytest.mark.parametrize(("rope_type", "positions"), [("default", 9000), ("yarn", 4096)])
@@ -120,29 +119,21 @@ def test_the_context_is_widened_only_where_that_changes_no_value(tmp_path, rope_
     assert json.loads(path.read_text())["max_position_embeddings"] == positions
 
 
-def test_llava_onevision_takes_one_image_per_row(tmp_path):
+def test_llava_onevision_takes_one_counted_image_per_row_and_a_stream_gets_room_for_more():
     model, processor = tiny.build("llava_onevision")
-    family, args = load_family(model.config, processor), VLMGRPOConfig(str(tmp_path), use_cpu=True)
-    assert sized_vllm_settings(args, family, Needs(images=1)).max_images == 1
-    with pytest.raises(ConfigError, match="A row has 2 images.*--use_vllm false"):
-        sized_vllm_settings(args, family, Needs(images=2))
-
-
-def test_counted_images_are_not_taken_for_the_room_that_a_stream_gets(tmp_path):
-    model, processor = tiny.build("llava_onevision")
-    family, args = load_family(model.config, processor), VLMGRPOConfig(str(tmp_path), use_cpu=True)
+    family = load_family(model.config, processor)
 
     def rows(images):
         return Dataset.from_list([{"problem": "Q", "solution": "1", "images": ["a.png"] * images}])
 
-    def sized(*datasets):
-        return sized_vllm_settings(args, family, needs_of(model, args, Toolbox.of(None), *datasets))
+    def most_images(*datasets, from_tools=0):
+        return sized(VLLMSettings(), family, SimpleNamespace(max_images=from_tools), datasets).max_images
 
     stream = rows(1).to_iterable_dataset()
-    assert sized(stream).max_images == 16
-    with pytest.raises(ConfigError, match="A row has 16 images"):
-        sized(rows(16))
+    assert (most_images(rows(1)), most_images(stream)) == (1, 16)
+    with pytest.raises(ConfigError, match="A row has 16 images.*--use_vllm false"):
+        most_images(rows(16))
     with pytest.raises(ConfigError, match="A row has 2 images"):
-        sized(stream, {"held_out": rows(2)})
+        most_images(stream, {"held_out": rows(2)})
     with pytest.raises(ConfigError, match="A row and its tools can have 16 images"):
-        sized_vllm_settings(args, family, Needs(images=8, tool_images=8))
+        most_images(rows(8), from_tools=8)

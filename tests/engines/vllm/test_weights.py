@@ -2,11 +2,10 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from vlm_grpo.engines.vllm.weights import PolicyWeights, values
-from vlm_grpo.errors import ConfigError
 
 ADAPTERS = {
     "lora": {"target_modules": ["q_proj", "v_proj"]},
@@ -74,9 +73,3 @@ def test_buckets_are_bounded_and_hold_each_tensor_once():
     assert [weight.name for bucket in buckets for weight in bucket] == list(model.state_dict())
     assert all(len(bucket) == 1 or sum(weight.numel for weight in bucket) <= 20_000 for bucket in buckets)
     assert max(map(len, buckets)) > 1
-
-
-def test_an_adapter_that_cannot_be_merged_is_refused():
-    model = get_peft_model(tiny.build("text")[0], PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    with pytest.raises(ConfigError, match="Use LoRA"):
-        PolicyWeights(model)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import Work
+from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.buckets import Bucket
 from vlm_grpo.engines.vllm.carriers import IpcSender, NcclSender, SharedMemory
 from vlm_grpo.engines.vllm.devices import choose_gpus, visible_gpus
-from vlm_grpo.engines.vllm.launch import Blueprint, fit_config, llm_arguments
+from vlm_grpo.engines.vllm.launch import fit_config, llm_arguments
 from vlm_grpo.engines.vllm.messages import Folder, Reply
 from vlm_grpo.engines.vllm.process import EngineProcess
 from vlm_grpo.engines.vllm.settings import VLLMSettings
@@ -63,7 +64,7 @@ class Fleet:
                 process.folder.model.mkdir()
                 family.save_for_engine(process.folder.model)
                 fit_config(process.folder.model, blueprint, self.settings)
-                process.send("start", llm_arguments(self.settings, blueprint.dtype, on_gpu=bool(gpus)))
+                process.send("start", llm_arguments(self.settings, blueprint, on_gpu=bool(gpus)))
         self._announced = True
         self.blueprint = blueprint
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from vlm_grpo.engines.vllm.inputs import vllm_prompt
-from vlm_grpo.engines.vllm.messages import Folder, Request
+from vlm_grpo.engines.vllm.messages import ADAPTER_ID, Folder, Request
 from vlm_grpo.engines.vllm.sampling import completions_of, sampling_params
 from vlm_grpo.errors import EngineError
 
@@ -18,7 +18,11 @@ ADMISSION_SECONDS = 0.05  # of preprocessing images, after which the running req
 
 class Generation:
     def __init__(self, engine: Any, folder: Folder) -> None:
+        from vllm.lora.request import LoRARequest
+
         self.engine, self.folder = engine, folder
+        # The workers hold the adapter already, so its path is never read.
+        self.adapter = LoRARequest("policy", ADAPTER_ID, os.devnull) if engine.vllm_config.lora_config else None
         self.open: dict[str, Request] = {}
         self.salt: str | None = None  # keeps requests out of the caches that other weights have filled
         self.progressed = time.monotonic()
@@ -83,7 +87,8 @@ class Generation:
         try:
             [rendered] = self.engine.renderer.render_cmpl([salted(vllm_prompt(request), self.salt)])
             _check_ids(request, list(rendered["prompt_token_ids"]))
-            self.engine.add_request(name, rendered, sampling_params(request, config.return_sampling_mask))
+            params = sampling_params(request, config.return_sampling_mask)
+            self.engine.add_request(name, rendered, params, lora_request=self.adapter)
         except (VLLMClientError, ValueError) as error:
             raise EngineError(f"cannot take {request.origin}: {str(error).rstrip('.')}") from error
         self.open[name] = request

@@ -2,16 +2,17 @@
 
 import json
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import vlm_grpo
+from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.inputs import media_arguments
 from vlm_grpo.engines.vllm.messages import MODEL
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 
 LOAD_FORMAT = "vlm_grpo_dummy"
+QUANTIZATIONS = {None: None, "fp8": "fp8_per_tensor"}  # as vLLM names those that it applies to the weights it is sent
 # With these, vLLM would try to join the trainer's process group.
 LAUNCHER_NAMES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK"}
 LAUNCHER_PREFIXES = ("MASTER_", "TORCHELASTIC_", "ACCELERATE_", "ROLE_")
@@ -49,16 +50,6 @@ def engine_environment(gpus: list[str], folder: Path) -> dict[str, str]:
     return defaults | inherited | fixed
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """What an engine must know of the policy beyond its config."""
-
-    architecture: str
-    tied: bool  # whether the head is the embedding
-    dtype: str
-    vision: dict[str, Any] = field(default_factory=dict)  # changes to the tower's config
-
-
 def fit_config(model_folder: Path, blueprint: Blueprint, settings: VLLMSettings) -> None:
     """Make the saved config say what the trainer's model really computes."""
     path = model_folder / "config.json"
@@ -78,7 +69,7 @@ def fit_config(model_folder: Path, blueprint: Blueprint, settings: VLLMSettings)
     path.write_text(json.dumps(config))
 
 
-def llm_arguments(settings: VLLMSettings, dtype: str, on_gpu: bool) -> dict[str, Any]:
+def llm_arguments(settings: VLLMSettings, blueprint: Blueprint, on_gpu: bool) -> dict[str, Any]:
     # Only vLLM's V2 runner, which needs a GPU, has the sampling mask. Elsewhere the top log-probs give the same.
     has_mask = on_gpu and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0"
     support = {"return_sampling_mask": True} if has_mask else {"max_logprobs": -1}
@@ -86,7 +77,7 @@ def llm_arguments(settings: VLLMSettings, dtype: str, on_gpu: bool) -> dict[str,
         "model": MODEL,  # relative to the engine's folder: the path is part of the key of vLLM's compile cache
         "runner": "generate",
         "load_format": LOAD_FORMAT,  # the first sync sends every weight, so no checkpoint is read
-        "dtype": dtype,
+        "dtype": blueprint.dtype,
         "max_model_len": settings.max_model_length,
         **media_arguments(settings),
         "enable_prefix_caching": True,
@@ -101,5 +92,8 @@ def llm_arguments(settings: VLLMSettings, dtype: str, on_gpu: bool) -> dict[str,
         "model_impl": settings.model_impl,
         "trust_remote_code": settings.trust_remote_code,
         "seed": settings.seed,
+        "max_num_seqs": settings.max_num_seqs,
+        "quantization": QUANTIZATIONS[settings.quantization],
+        **blueprint.lora,
         **(support if settings.with_support else {}),
     } | settings.engine_kwargs

@@ -8,11 +8,11 @@ from torch import nn
 
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import Job, Lockstep, Ticket, Work
+from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.engine import VLLMEngine
 from vlm_grpo.engines.vllm.fleet import SHARED_MEMORY, Fault, Fleet
-from vlm_grpo.engines.vllm.settings import VLLMSettings, check_vllm
+from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.engines.vllm.sync import WeightSync
-from vlm_grpo.engines.vllm.weights import PolicyWeights
 from vlm_grpo.errors import EngineError
 from vlm_grpo.families import Family
 from vlm_grpo.records import Group, Prompt, Sampling
@@ -36,8 +36,7 @@ class VLLMLockstep(Lockstep):
         A `fleet` that was launched before the model was loaded is used if it turns out to match the model.
         """
         with ranks.together():
-            check_vllm(settings, ranks.local_size)
-            PolicyWeights(model)  # refuses a model that cannot be synced
+            Blueprint.of(model, family, settings)  # refuses a model that cannot be synced
         self.settings, self.ranks, self._version = settings, ranks, version
         self.fleet = fleet or Fleet(settings, ranks)
         self.weights = WeightSync(self.fleet, family, model)

@@ -20,6 +20,7 @@ from vlm_grpo.engines.base import Work
 from vlm_grpo.records import Sampling
 
 MODEL = "model"
+ADAPTER_ID = 1  # every sync replaces the adapter under this number, so running requests go on with the new one
 
 
 @dataclass(frozen=True)

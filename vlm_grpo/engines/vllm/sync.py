@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.buckets import chain, pack
 from vlm_grpo.engines.vllm.fleet import Fleet
-from vlm_grpo.engines.vllm.launch import Blueprint
 from vlm_grpo.engines.vllm.weights import PolicyWeights, gathered, values
 from vlm_grpo.families import Family
 from vlm_grpo.families.weight_names import EngineView, engine_view
@@ -27,20 +27,17 @@ class WeightSync:
         states = self.fleet.ranks.gather((self.held, bool(self.fleet.folders), self.fleet.blueprint))
         if all(held == version for held, _, _ in states):
             return
-        weights = PolicyWeights(self.model)
-        dtype = weights.dtype if self.settings.dtype == "auto" else getattr(torch, self.settings.dtype)
         self.wake()
         if not all(connected for _, connected, _ in states):
-            own_code = self.settings.model_impl != "transformers"
-            self.held, self._view = None, engine_view(self.family, weights.model, weights.dtype, own_code)
-            name = str(dtype).removeprefix("torch.")
-            blueprint = Blueprint(weights.architecture, weights.tied, name, self._view.vision_config)
+            self.held, blueprint = None, Blueprint.of(self.model, self.family, self.settings)
             if any(connected or launched != blueprint for _, connected, launched in states):  # else it began early
                 self._make_room()
                 self.fleet.launch(self.family, blueprint)
+            weights = PolicyWeights(self.model)
+            self._view = engine_view(self.family, weights.model, weights.dtype, self.settings.model_impl)
             self.route = self.route or self.fleet.best_route(weights.device)
             self.fleet.connect(weights.device, self.route)
-        self._send(weights, dtype, version)
+        self._send(version)
         self.held = version
 
     def sleep(self) -> None:
@@ -60,7 +57,10 @@ class WeightSync:
         self.held, self._asleep = None, False
         self.fleet.close()
 
-    def _send(self, weights: PolicyWeights, dtype: torch.dtype, version: int) -> None:
+    def _send(self, version: int) -> None:
+        blueprint = self.fleet.blueprint
+        assert blueprint is not None
+        weights, dtype = PolicyWeights(self.model, merged=not blueprint.lora), getattr(torch, blueprint.dtype)
         wanted = {weight.name for weight in weights.weights if not weight.name.startswith(self._view.unused)}
         trained = weights.trained() & wanted
         names = wanted if self.held is None else self._with_layer_mates(trained | self._trained)
@@ -78,7 +78,7 @@ class WeightSync:
         self._layers, self._trained = {name: layers[self._view.name(name)] for name in wanted}, trained
 
     def _with_layer_mates(self, names: set[str]) -> set[str]:
-        """vLLM fuses layers, such as q, k and v, and reloads a fused layer only as a whole."""
+        """vLLM fuses layers, such as q, k and v, and reloads a fused layer, or an adapter, only as a whole."""
         layers = {self._layers.get(name) for name in names}
         return names | {name for name, layer in self._layers.items() if layer in layers}
 

@@ -1,4 +1,4 @@
-"""The policy's weights as an engine needs them: under plain names, whole, with adapters merged, a bucket at a time."""
+"""The policy's weights as an engine needs them: under plain names, whole, in floats, a bucket at a time."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,19 +8,22 @@ from dataclasses import dataclass
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
-from vlm_grpo.errors import ConfigError
+from vlm_grpo.families.adapters import active_layers
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """One tensor of the plain model."""
+    """One tensor of the plain model, or of an adapter that the engine applies itself."""
 
     name: str
     tensor: Tensor  # under ZeRO-3, empty until it is gathered
-    adapted: nn.Module | None = None  # the PEFT layer that wraps it
+    adapted: nn.Module | None = None  # the PEFT layer that is merged into it
+    quantised: nn.Linear | None = None  # the bitsandbytes layer that holds it
+    scale: float = 1.0
 
     @property
     def sources(self) -> list[Tensor]:
@@ -29,39 +32,41 @@ class Weight:
 
     @property
     def numel(self) -> int:
+        if self.quantised is not None:
+            return self.quantised.in_features * self.quantised.out_features
         return getattr(self.tensor, "ds_numel", self.tensor.numel())
 
 
 class PolicyWeights:
     """A view of a model's weights. Every rank builds the same one, and gathers the same buckets in the same order."""
 
-    def __init__(self, model: nn.Module) -> None:
-        if isinstance(model, PeftModel):
-            if model.active_peft_config.is_prompt_learning:
-                raise ConfigError("vLLM needs an adapter that merges into the weights. Use LoRA, or --use_vllm false.")
-            model = model.get_base_model()
-        if getattr(model, "is_quantized", False):
-            raise ConfigError("A quantised policy cannot be synced to vLLM. Load it in bf16, or use --use_vllm false.")
-        self.model = model  # without PEFT's outer wrapper
+    def __init__(self, model: nn.Module, merged: bool = True) -> None:
+        """An adapter that is not `merged` is listed after the base model, with its scaling folded into B."""
+        self.model = model = model.get_base_model() if isinstance(model, PeftModel) else model
         # A user's subclass means nothing to vLLM.
         self.architecture = next(kind.__name__ for kind in type(model).__mro__ if "transformers" in kind.__module__)
         self.weights: list[Weight] = []
         self.tied = False  # whether the head is the embedding, which is then listed once
         embedding = _unwrapped(model.get_input_embeddings())  # type: ignore[operator]
         seen = False
-        for weight in _walk(model, ""):
+        for weight in _walk(model, "", merged):
             is_embedding = weight.adapted is None and weight.tensor is embedding.weight
             if is_embedding and seen:
                 self.tied = True
             else:
                 self.weights.append(weight)
             seen = seen or is_embedding
+        for name, (layer, adapter) in {} if merged else active_layers(model).items():
+            self.weights.append(Weight(f"{name}.lora_A.weight", layer.lora_A[adapter].weight))
+            self.weights.append(
+                Weight(f"{name}.lora_B.weight", layer.lora_B[adapter].weight, scale=layer.scaling[adapter])
+            )
 
     @property
     def dtype(self) -> torch.dtype:
         sizes: Counter[torch.dtype] = Counter()
         for weight in self.weights:
-            sizes[weight.tensor.dtype] += weight.numel
+            sizes[weight.tensor.dtype] += 0 if weight.quantised else weight.numel
         return sizes.most_common(1)[0][0]
 
     @property
@@ -103,12 +108,12 @@ def values(weights: Iterable[Weight]) -> dict[str, Tensor]:
     """What the plain model would hold, for gathered weights. Not to be kept: some are views of the parameters."""
     found, merged = {}, {}
     for weight in weights:
-        if weight.adapted is None:
-            found[weight.name] = weight.tensor.data
-            continue
-        if weight.adapted not in merged:
-            merged[weight.adapted] = _merged(weight.adapted)
-        found[weight.name] = merged[weight.adapted].get(id(weight.tensor), weight.tensor.data)
+        value = weight.tensor.data if weight.quantised is None else dequantize_module_weight(weight.quantised)
+        if weight.adapted is not None:
+            if weight.adapted not in merged:
+                merged[weight.adapted] = _merged(weight.adapted)
+            value = merged[weight.adapted].get(id(weight.tensor), value)
+        found[weight.name] = value if weight.scale == 1 else value.float() * weight.scale
     return found
 
 
@@ -145,14 +150,15 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module.token_adapter if isinstance(module, TrainableTokensWrapper) else module
 
 
-def _walk(module: nn.Module, prefix: str, adapted: nn.Module | None = None) -> Iterator[Weight]:
+def _walk(module: nn.Module, prefix: str, merged: bool, adapted: nn.Module | None = None) -> Iterator[Weight]:
     module = _unwrapped(module)
     if isinstance(module, BaseTunerLayer):
-        adapted, module = module, module.get_base_layer()
+        adapted, module = module if merged else None, module.get_base_layer()
     for name, parameter in module.named_parameters(recurse=False):
-        yield Weight(prefix + name, parameter, adapted)
+        is_quantised = isinstance(module, nn.Linear) and get_bnb_param_type(parameter)
+        yield Weight(prefix + name, parameter, adapted, module if is_quantised else None)  # type: ignore[arg-type]
     for name, buffer in module.named_buffers(recurse=False):
         if name not in module._non_persistent_buffers_set:
             yield Weight(prefix + name, buffer)
     for name, child in module.named_children():
-        yield from _walk(child, f"{prefix}{name}.", adapted)
+        yield from _walk(child, f"{prefix}{name}.", merged, adapted)

@@ -24,6 +24,27 @@ def use_the_gpu_runner():
         config.scheduler_config.async_scheduling = True
 
     CpuPlatform.check_and_update_config = staticmethod(check_and_schedule_ahead)
+    from vllm.model_executor.models import qwen3_vl
+
+    kernel = qwen3_vl.triton_pos_embed_interpolate
+
+    def in_float32(table, *arguments):
+        """The interpreter multiplies the bits of bfloat16 values as integers, which gives NaN."""
+        return kernel(table.float(), *arguments[:-1], table.float().dtype).to(arguments[-1])
+
+    qwen3_vl.triton_pos_embed_interpolate = in_float32
+
+
+def quantise_to_fp8():
+    """The CPU build has PyTorch's FP8 matrix product, and lacks only the operator that rounds the weights."""
+    import torch
+    from vllm import _custom_ops
+
+    def scaled_fp8_quant(weight, scale):
+        print("Rounded to FP8")
+        return (weight.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    _custom_ops.scaled_fp8_quant = scaled_fp8_quant
 
 
 def sleep_for_real():
@@ -45,3 +66,4 @@ if "vlm_grpo.engines.vllm.server" in sys.orig_argv:
     if os.environ["LIKE_A_GPU"] == "runner":
         use_the_gpu_runner()
     sleep_for_real()
+    quantise_to_fp8()
