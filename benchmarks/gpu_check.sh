@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # Checks the GPU code on one GPU of 80 GB, with random models. See "On a GPU" in docs/performance.md.
 #
+#   benchmarks/gpu_check.sh                 all parts, going on after one that fails
+#   benchmarks/gpu_check.sh parity train    only those parts; --help lists them
+#
 # It needs no network, no vLLM and no install of this package: only torch 2.11 or later with torchvision, accelerate,
 # peft and a C compiler for Triton. Put whatever else the machine lacks in a folder of wheels, and name it in WHEELS:
 #   transformers trl datasets dill multiprocess qwen-vl-utils math-verify latex2sympy2_extended antlr4-python3-runtime

@@ -1,6 +1,8 @@
 """The benchmarks' machinery, on small shapes. No time is asserted."""
 
+import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,8 +29,10 @@ def test_the_gpu_check_passes_in_bf16_and_fails_on_a_wrong_layout(name, monkeypa
 
 def test_the_gpu_check_fails_if_the_flash_kernel_is_rejected(monkeypatch, capsys):
     monkeypatch.setattr(packing, "kernel_for", lambda device, dtype, head_size: None if head_size == 32 else object())
-    assert gpu_check.main(["--tiny"]) == 1
-    assert "the flash kernel for heads of size 32 was rejected" in capsys.readouterr().out  # the tower's
+    assert gpu_check.main(["parity-qwen2-vl", "--tiny"]) == 1
+    output = capsys.readouterr().out
+    assert "the flash kernel for heads of size 32 was rejected" in output  # the tower's
+    assert "parity in torch.bfloat16 holds" in output
 
 
 def test_the_gpu_check_fails_if_an_installed_delta_rule_kernel_is_rejected(monkeypatch, capsys):
@@ -42,11 +46,31 @@ def test_the_gpu_check_runs_to_its_end_with_only_the_libraries_that_it_lists(tmp
     absent = ["av", "chardet", "ijson", "rapidfuzz", "openai", "openpyxl", "sklearn", "scipy", "vllm"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
     env = {"PYTHONPATH": str(tmp_path), "PYTHON": sys.executable}
-    with Launch([ROOT / "benchmarks/gpu_check.sh", "--tiny", "--repeats", "1"], tmp_path / "log", env) as run:
+    words = ["speed", "memory", "train-qwen3.5", "--tiny", "--repeats", "1"]  # the other parts need no more
+    with Launch([ROOT / "benchmarks/gpu_check.sh", *words], tmp_path / "log", env) as run:
         run.succeed()
-    assert run.output.count("parity in torch.bfloat16 holds") == 3
     for part in ("update against stock TRL: ", "MFU: ", "peak memory: planned ", "step 3: grad_norm", "check passed"):
         assert part in run.output
+
+
+def test_the_gpu_check_runs_the_chosen_parts_and_goes_on_after_one_that_fails(monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(gpu_check.subprocess, "call", lambda words: started.append(words[3]) or words[3] == "speed")
+    assert gpu_check.main(["train", "speed", "--tiny"]) == 1
+    assert started == ["speed", "train-qwen2-vl", "train-qwen3.5"] and "FAILED in speed," in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("triton", "tilelang"), [("3.6.0", False), ("3.6.0", True), ("3.7.1", False)])
+def test_with_an_old_triton_the_gpu_check_takes_tilelang_or_leaves_fla_out(triton, tilelang, monkeypatch):
+    monkeypatch.setattr(gpu_check, "ON_GPU", True)
+    monkeypatch.setattr(gpu_check, "find_spec", lambda name: name == "fla" or tilelang)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
+    monkeypatch.setitem(sys.modules, "fla", "installed")
+    monkeypatch.setenv("FLA_TILELANG", "0")
+    gpu_check.allow_for_old_triton()
+    assert (sys.modules["fla"] is None) == (triton == "3.6.0" and not tilelang)
+    assert os.environ["FLA_TILELANG"] == str(int(tilelang))
 
 
 @pytest.mark.parametrize(("name", "scale"), [("qwen2-vl-2b", 1), ("qwen3.5-2b", 5)])  # longer, to fill its chunks
