@@ -7,7 +7,7 @@
 # It needs no network, no vLLM and no install of this package: only torch 2.11 or later with torchvision, accelerate,
 # peft and a C compiler for Triton. Put whatever else the machine lacks in a folder of wheels, and name it in WHEELS:
 #   transformers trl datasets dill multiprocess qwen-vl-utils math-verify latex2sympy2_extended antlr4-python3-runtime
-#   deepspeed (built with `pip wheel --no-deps`) hjson pydantic, and what pydantic needs
+#   ijson deepspeed (built with `pip wheel --no-deps`) hjson pydantic, and what pydantic needs
 set -euo pipefail
 wheels=${WHEELS:+$(realpath "$WHEELS")}
 cd "$(dirname "$0")/.."

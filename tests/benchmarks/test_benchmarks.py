@@ -43,7 +43,7 @@ def test_the_gpu_check_fails_if_an_installed_delta_rule_kernel_is_rejected(monke
 
 
 def test_the_gpu_check_runs_to_its_end_with_only_the_libraries_that_it_lists(tmp_path):
-    absent = ["av", "chardet", "ijson", "rapidfuzz", "openai", "openpyxl", "sklearn", "scipy", "vllm"]
+    absent = ["av", "chardet", "rapidfuzz", "openai", "openpyxl", "sklearn", "scipy", "vllm"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
     env = {"PYTHONPATH": str(tmp_path), "PYTHON": sys.executable}
     words = ["speed", "memory", "train-qwen3.5", "--tiny", "--repeats", "1"]  # the other parts need no more

@@ -192,6 +192,7 @@ def test_auto_spends_memory_on_a_large_enough_budget_then_on_sparing_layers_then
 
     small, usual, huge = auto(40), auto(80), auto(400)
     assert small[0] < 16384 <= usual[0] < 20000 < huge[0] and 0 == small[1] < usual[1] < huge[1] == 28
+    assert auto(80, vllm_gpu_memory_utilization=0.1)[:2] == usual[:2]  # whatever becomes of the engine
     assert auto(80, gradient_checkpointing_kwargs='{"every_n_layers": 2}')[1] == 0  # the user's own choice stands
 
 

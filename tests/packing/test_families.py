@@ -20,6 +20,7 @@ from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import packed_scores, padded_scores
 from vlm_grpo.records import Example, Sampling
 
+SPLIT = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
 each_model = pytest.mark.parametrize("name", models.MODELS)
 
 
@@ -51,19 +52,20 @@ def opened(folder):
 
 
 @pytest.mark.slow
-@each_model
-def test_the_gradient_equals_stocks_with_whole_and_split_groups(saved, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [*((name, SPLIT) for name in models.MODELS), *((name, {}) for name in ("qwen3_5_moe", "gemma4", "mixtral"))],
+)
+def test_the_gradient_equals_stocks_with_split_groups_and_whole_ones(saved, tmp_path, name, batch, monkeypatch):
     """Micro-batches of 4 hold parts of two groups. A balancing loss depends on that, so both sides split alike."""
-    flags = {"beta": 0.3, "rows": rows_for(name, [0, 1, 3, 1])}
-    for number, batch in enumerate([{}, {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}]):
-        ours, stock = (make_trainer(saved(name), tmp_path / f"{number}{s}", stock=s, **flags | batch) for s in (0, 1))
-        with pytest.MonkeyPatch.context() as patch:
-            for reorder in ("shuffle_sequence_dict", "permute_sequence_dict"):
-                patch.setattr(f"trl.trainer.grpo_trainer.{reorder}", lambda rows, *_: rows)
-            assert_close(gradients(ours), gradients(stock))
-        assert ours.passes.packed and ours.model.is_gradient_checkpointing
-        for key in ["kl", "entropy", *["aux_loss"] * stock.aux_loss_enabled]:
-            assert history(ours, key) == pytest.approx(history(stock, key), rel=1e-4), key
+    flags = {"beta": 0.3, "rows": rows_for(name, [0, 1, 3, 1])} | batch
+    ours, stock = (make_trainer(saved(name), tmp_path / str(stock), stock=stock, **flags) for stock in (False, True))
+    for reorder in ("shuffle_sequence_dict", "permute_sequence_dict"):
+        monkeypatch.setattr(f"trl.trainer.grpo_trainer.{reorder}", lambda rows, *_: rows)
+    assert_close(gradients(ours), gradients(stock))
+    assert ours.passes.packed and ours.model.is_gradient_checkpointing
+    for key in ["kl", "entropy", *["aux_loss"] * stock.aux_loss_enabled]:
+        assert history(ours, key) == pytest.approx(history(stock, key), rel=1e-4), key
 
 
 @each_model

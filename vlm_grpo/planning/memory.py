@@ -82,7 +82,7 @@ def memory_of(run: Run) -> Memory:
         return memory.training_peak + engine.asleep + reserve
 
     least, most = run.lengths.prompt + run.lengths.completion, update_tokens(run)  # a completion is never split
-    if not (smallest := memory(least, 0)).fits:
+    if need(smallest := memory(least, 0)) > run.device_memory:
         return smallest
     # If even the least leaves no margin, a budget that takes no more memory than the least is still free.
     room = max((1 - AUTO_MARGIN) * run.device_memory, need(smallest))
