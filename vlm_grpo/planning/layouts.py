@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from vlm_grpo.planning.engine import SHARE, longest_sequence, memory_share
+from vlm_grpo.planning.engine import SHARE, VLLMGpu, longest_sequence, memory_share
 from vlm_grpo.planning.memory import Memory, memory_of
 from vlm_grpo.planning.run import Run, Zero
 from vlm_grpo.planning.schedule import rows_per_second
@@ -112,6 +112,7 @@ def _engines(layout: Layout) -> Iterator[Layout]:
         return
     stacks = [stack for stack in (run.model.text, run.model.vision) if stack]
     sizes = [n for n in ENGINE_SIZES if n == 1 or all(s.splits_over(n) and s.inner % n == 0 for s in stacks)]
+    nearest_first = sorted(SHARES, key=lambda share: abs(share - memory_share(run)))
     if run.use_vllm and not free:
         yield layout.changed(use_vllm=False, vllm_data_parallel_size=1)
     for size, sleeps in product(sizes, [False] if free else [True, False]):
@@ -124,8 +125,11 @@ def _engines(layout: Layout) -> Iterator[Layout]:
                 vllm_enable_sleep_mode=sleeps,
             )
             yield placed
-            nearest_first = sorted(SHARES[:1] if free else SHARES, key=lambda s: abs(s - memory_share(run)))
-            yield from (_with_share(placed, share) for share in nearest_first)
+            # To be quick, try only the shares that lie between the engine's weights and what the ranks always hold.
+            least = VLLMGpu.of(placed.run).weights / (2 if run.quantized_bits else 1) / run.device_memory
+            most = 1 - layout.memory.between_updates / run.device_memory
+            shares = SHARES[:1] if free else [share for share in nearest_first if least < share < most]
+            yield from (_with_share(placed, share) for share in shares)
 
 
 def _with_share(layout: Layout, share: float) -> Layout:
