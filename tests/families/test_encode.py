@@ -141,4 +141,4 @@ def test_a_family_says_where_its_box_convention_is_unknown(tiny_model):
     family = family_from_pretrained(tiny_model("llava"))
     assert family.box_convention is None
     family.config.model_type = "qwen3_vl_moe"
-    assert family.box_convention == "thousandths"
+    assert load_family(family.config, family.processor).box_convention == "thousandths"

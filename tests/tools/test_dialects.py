@@ -35,8 +35,8 @@ def echo(text: str) -> str:
     return text
 
 
-def xml_call(number):
-    return f"<tool_call>\n<function=look>\n<parameter=number>\n{number}\n</parameter>\n</function>\n</tool_call>"
+def xml_call(value, name="look", key="number"):
+    return f"<tool_call>\n<function={name}>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
 
 
 JSON_TURNS = ["First.\n" + call("look", number=0) + "\n" + call("look", number=1), call("look", number=1), "Done."]
@@ -152,9 +152,45 @@ def test_a_tools_output_stays_text(template):
 @pytest.mark.parametrize("template", ["qwen3_vl", "qwen2_5_vl"])
 def test_a_malformed_call_is_text_and_ends_the_episode(template):
     bodies = ['{"name": "echo"', "[1]", '{"name": 3}', '{"name": "echo", "arguments": {"text": NaN}}', "[" * 1200]
+    bodies += [f'{{"name": "echo", "arguments": {{"text": {value}}}}}' for value in ("[" * 600 + "]" * 600, "9" * 700)]
     scripts = [[f"<tool_call>\n{body}\n</tool_call>"] for body in bodies]
     for completion, (text,) in zip(play(tiny_family("qwen3_vl", template), scripts, [echo]).completions, scripts):  # noqa: B905
         assert (completion.ending, completion.messages) == ("answer", [{"role": "assistant", "content": text}])
+
+
+STYLES = {
+    "qwen3_vl": lambda text: call("echo", text=text),
+    "qwen2_5_vl": lambda text: call("echo", text=text),
+    "qwen3_5_nothink": xml_call("{}", "echo", "text").format,
+    "gemma4": '<|tool_call>call:echo{{text:<|"|>{}<|"|>}}<tool_call|>'.format,
+    "glm4moe": "<tool_call>echo\n<arg_key>text</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>".format,
+}
+
+
+@pytest.mark.parametrize("template", STYLES)
+def test_an_argument_reaches_the_tool_as_the_model_wrote_it(template):
+    texts = ["    if x:\n        y\n", "\n\n", 'Write "</tool_call>" or <tool_call|> \\', "<tool_call> <think>"]
+    texts += ["</think>"] * (template != "glm4moe")  # whose turn may begin inside a thought
+    scripts = [[STYLES[template](text) + STYLES[template]("next"), "1"] for text in texts]
+    completions = play(tiny_family("text", template), scripts, [echo]).completions
+    assert [[made.result for made in each.calls] for each in completions] == [[text, "next"] for text in texts]
+
+
+@pytest.mark.parametrize("template", ["qwen3_vl", "qwen2_5_vl"])
+def test_arguments_may_be_a_json_string(template):
+    given = [json.dumps({"text": "</tool_call>"}), "text"]
+    scripts = [[f"<tool_call>\n{json.dumps({'name': 'echo', 'arguments': each})}\n</tool_call>", "1"] for each in given]
+    good, bad = (each.calls[0] for each in play(tiny_family("text", template), scripts, [echo]).completions)
+    assert (good.arguments, good.result) == ({"text": "</tool_call>"}, "</tool_call>")
+    assert bad.failed and "must be an object" in bad.result
+
+
+@pytest.mark.parametrize(("template", "opening"), [("qwen2_5_vl", "<think>"), ("qwen3_5_think", "")])
+def test_a_call_that_is_only_thought_about_is_not_made(template, opening):
+    thought = f"{opening}Use <tool_call>, as in {call('echo', text='a')}"
+    scripts = [[thought], [f"{thought}</think>{call('echo', text='b')}", "1"]]
+    group = play(tiny_family("text", template), scripts, [echo], tool_call_format="hermes")
+    assert [[made.result for made in each.calls] for each in group.completions] == [[], ["b"]]
 
 
 def test_a_turn_that_holds_an_image_placeholder_is_not_continued():

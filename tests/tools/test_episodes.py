@@ -205,7 +205,7 @@ def test_an_image_is_shown_or_refused_and_never_dropped(family, returned, images
 def test_a_text_model_takes_text_tools_and_refuses_images():
     family = tiny_family("text", "qwen3")
     assert play(family, [[call("echo", text="hi"), "1"]], [echo]).completions[0].calls[0].result == "hi"
-    with pytest.raises(ToolError, match="text-only"):
+    with pytest.raises(DataError, match="text-only"):
         play(family, [[call("look", number=0), "1"]], [look])
     with pytest.raises(ConfigError, match="text-only"):
         Toolbox.of(None, "zoom").attach(family)

@@ -1,10 +1,14 @@
 """From flags to tools."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
+from tests.launching import flags
+from vlm_grpo.cli import main
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.rewards import zoom_reward
 from vlm_grpo.tools import Toolbox
 
 SOURCE = '''
@@ -47,6 +51,21 @@ def test_names_and_files_are_loaded(of):
     rewards, weights = of(environment=["own.py:Game"]).with_rewards(["none"], None)
     assert ([reward.__name__ for reward in rewards], weights) == (["Game"], None)
     assert not of() and not of(environment=["none"], max_tool_calling_iterations=3)
+
+
+@pytest.mark.parametrize("reward", ["zoom", zoom_reward, partial(zoom_reward)], ids=["name", "function", "partial"])
+def test_the_zoom_reward_needs_a_tool(of, reward):
+    assert of(tools=["zoom"]).with_rewards([reward], None) == ([reward], None)
+    with pytest.raises(ConfigError, match="always 0 with no tools. Pass --environment zoom"):
+        of(environment=["none"]).with_rewards(["accuracy", reward], None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_command_refuses_the_zoom_reward_before_it_opens_the_model(command, tmp_path, capsys):
+    given = flags(model_name_or_path=tmp_path, dataset_name=tmp_path, output_dir=tmp_path / "out")
+    assert main([command, *given, "--reward_funcs", "accuracy", "zoom"]) == 1
+    assert "always 0 with no tools" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 """The built-in environment."""
 
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from tests import tiny
 from tests.tools.scripted import play, tiny_family, zoom
+from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.records import Crop
+from vlm_grpo.rewards import Scorer
+from vlm_grpo.tools import Toolbox
 from vlm_grpo.tools.zoom import BadRequest, Zoom
 
 LARGE = tiny.noise_image(0, (1120, 560))
@@ -47,6 +52,34 @@ def test_a_bad_box_is_answered_with_its_cause(arguments, message):
     (environment := Zoom()).reset(images=[LARGE])
     with pytest.raises(BadRequest, match=message):
         environment.image_zoom_in_tool(**arguments)
+
+
+def test_with_unknown_coordinates_the_rewards_take_those_that_zoom_asks_for():
+    family, example = tiny_family("smolvlm"), tiny.example(images=[LARGE], solution="[280, 280, 336, 336]")
+    group = play(family, [[zoom(250, 500, 300, 600), "<answer>[250, 500, 300, 600]</answer>"]], "zoom", example=example)
+    (scored,) = Scorer(["iou"]).score([group], family.decode([group]), family.box_convention, 100)
+    assert group.completions[0].media[0].crop.box == (280, 280, 336, 336) and scored.totals == [pytest.approx(1)]
+    with pytest.raises(DataError, match="`zoom` asks for `thousandths`. Pass --box_convention original"):
+        family.encode(replace(example, columns={"box_convention": "original"}))
+
+
+def test_an_environment_gets_the_coordinates_that_rewards_get():
+    class Notes:
+        def reset(self, box_convention):
+            self.convention = box_convention
+
+    def agrees(environments, box_convention, **_):
+        return [each.convention == box_convention for each in environments]
+
+    group = play(family := tiny_family("smolvlm"), [["1"]], None, Notes)
+    assert Scorer([agrees]).score([group], family.decode([group]), family.box_convention, 100)[0].totals == [1]
+
+
+def test_a_task_cannot_have_other_coordinates_than_zoom():
+    toolbox = Toolbox.of(SimpleNamespace(box_convention="resized"), "zoom")
+    toolbox.check_convention("resized")
+    with pytest.raises(ConfigError, match="Set it for the whole run"):
+        toolbox.check_convention("original")
 
 
 def test_any_box_gives_a_crop_inside_the_image_or_a_readable_error():

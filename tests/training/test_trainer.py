@@ -296,10 +296,3 @@ def test_bf16_autocast_runs_the_shared_path(tiny_model, tmp_path):
     finally:
         trainer.accelerator.state._reset_state(reset_partial_state=True)
     assert 1e-5 < history(trainer, "rollout/logp_gap")[0] < 0.02 and history(trainer, "grad_norm")[0] > 0
-
-
-def test_the_zoom_reward_with_no_tools_is_named(tiny_model, tmp_path, caplog):
-    make_trainer(tiny_model(), tmp_path, reward=["accuracy"])
-    assert "always 0" not in caplog.text
-    make_trainer(tiny_model(), tmp_path, reward=["accuracy", "zoom"])
-    assert "The `zoom` reward is always 0" in caplog.text

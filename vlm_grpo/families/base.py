@@ -54,6 +54,8 @@ class Family:
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.max_prompt_length = max_prompt_length
+        self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", 1 << 31)
+        self.box_convention = BOX_CONVENTIONS.get(config.model_type)  # in which it writes boxes; None if unknown
         placeholder_ids = (
             getattr(config, name, None) for name in ("image_token_id", "video_token_id", "audio_token_id")
         )
@@ -66,22 +68,13 @@ class Family:
                 processor.image_processor.trained_pixels = [min_pixels, max_pixels]
             self._limit_pixels(*getattr(processor.image_processor, "trained_pixels", (None, None)))
 
-    @property
-    def box_convention(self) -> str | None:
-        """The coordinates in which the model writes boxes, or None if we do not know."""
-        return BOX_CONVENTIONS.get(self.config.model_type)
-
     # ---- prompts
 
     def encode(self, example: Example) -> Prompt:
         if example.videos:
             raise no_video(self.config, f"{example.origin} has a video")
-        if example.images and not self.has_tower:
-            raise DataError(
-                f"{example.origin} has images, but {self.config.model_type} is a text-only model. "
-                "Choose a vision-language model, or remove the images."
-            )
-        text = self.template.prompt_text(example)
+        self.check_sees(example, example.images, "it has images")
+        text = self._prompt_text(example)
         engine_ids = self.template.tokenize(text, add_special_tokens=isinstance(example.prompt, str))
         if not engine_ids:
             raise DataError(f"{example.origin}: the prompt is empty. Give it a question, or remove the row.")
@@ -101,11 +94,6 @@ class Family:
 
     def encode_reply(self, example: Example, text: str, images: Sequence[Image.Image] = ()) -> Span:
         """What the model reads between two of its turns. `text` is rendered, with one placeholder per image."""
-        if images and not self.has_tower:
-            raise DataError(
-                f"{example.origin}: a tool replied with an image, but {self.config.model_type} is a text-only model. "
-                "Choose a vision-language model, or reply with text."
-            )
         media, engine_ids = [Media(self._resize(image), image.size) for image in images], self.template.tokenize(text)
         ids, vision = self._expand(example, text, [each.image for each in media]) if media else (engine_ids, {})
         return Span(ids, media, vision, engine_ids=engine_ids, positions=self._positions(ids, vision))
@@ -134,6 +122,29 @@ class Family:
 
     def decode(self, groups: Sequence[Group]) -> list[list[str]]:
         return [[self.template.decode(completion.ids) for completion in group.completions] for group in groups]
+
+    def check_sees(self, example: Example, images: Sequence[Image.Image], subject: str) -> None:
+        if images and not self.has_tower:
+            raise DataError(
+                f"{example.origin}: {subject}, but {self.config.model_type} is a text-only model. "
+                "Choose a vision-language model, or give it text alone."
+            )
+
+    def check_not_huge(
+        self, example: Example, text: str, subject: str, flag: str = "", limit: int | None = None
+    ) -> None:
+        """Before `text` is tokenised. `flag` names the limit on its tokens, by default the prompt's."""
+        flag, limit = (flag, limit) if flag else ("max_prompt_length", self.max_prompt_length)
+        if self.template.is_far_over(text, limit or self.context_length):
+            bound = f"{flag}={limit}" if limit else f"the model's {self.context_length:,}"
+            raise DataError(
+                f"{example.origin}: {subject} has {len(text):,} characters, far over {bound} tokens. Shorten it."
+            )
+
+    def _prompt_text(self, example: Example) -> str:
+        text = self.template.prompt_text(example)
+        self.check_not_huge(example, text, "the prompt")
+        return text
 
     def _check_length(self, example: Example, tokens: int, image_tokens: int, is_exact: bool = True) -> None:
         if self.max_prompt_length is None or tokens <= self.max_prompt_length:

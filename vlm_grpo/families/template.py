@@ -3,13 +3,16 @@
 import copy
 import re
 from collections.abc import Callable, Container, Iterable
+from itertools import accumulate
 from typing import Any
 
+from vlm_grpo.data.layouts.chat import Part, text_part
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.records import Example, Message
 
 # Put inside a special token that a row spells out. The two sides are tokenised apart, so they make ordinary tokens.
 SEAM = "\U0010fffd"
+PIECE = 2**14  # characters; tokenising takes hundreds of bytes for each
 
 
 class Template:
@@ -49,9 +52,9 @@ class Template:
             messages, add_generation_prompt=add_generation_prompt, tokenize=False, **self.options | options
         )
 
-    def as_text(self, text: str) -> str:
+    def as_text(self, parts: list[Part]) -> list[Part]:
         """A tool's output, in which not even a tag such as <think> or </tool_response> becomes a token."""
-        return _add_seams(self._markup, text.encode(errors="replace").decode())
+        return _seamed(self._markup, parts)
 
     def after_special_tokens(self, text: str) -> int:
         """Where the last one in rendered text ends, or 0. What follows has the same tokens with or without the rest."""
@@ -63,16 +66,17 @@ class Template:
             ids += self.tokenizer(piece, add_special_tokens=add_special_tokens and number == 0)["input_ids"]
         return ids
 
+    def is_far_over(self, text: str, tokens: int) -> bool:
+        """Whether it has over twice as many tokens. Only as much of it is tokenised as it takes to tell."""
+        pieces = (text[at : at + PIECE] for at in range(0, len(text) - PIECE, PIECE))
+        return any(count > 2 * tokens for count in accumulate(len(self.tokenize(piece)) for piece in pieces))
+
     def decode(self, ids: Iterable[int]) -> str:
         """A completion's text, without the tokens that only structure a chat."""
         return self.tokenizer.decode([token for token in ids if token not in self._control_ids])
 
-    def _content(self, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        parts = [
-            {**part, "text": _add_seams(self._special, part["text"])} if part["type"] == "text" else part
-            for part in parts
-        ]
+    def _content(self, content: str | list[Part]) -> str | list[Part]:
+        parts = _seamed(self._special, [text_part(content)] if isinstance(content, str) else content)
         return parts if self.typed_parts else "".join(part["text"] for part in parts)
 
 
@@ -89,6 +93,10 @@ def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of any of the tokens."""
     alternatives = "|".join(re.escape(token) for token in tokens if len(token) > 1)
     return re.compile(f"(?={alternatives}).", re.DOTALL) if alternatives else re.compile("(?!)")
+
+
+def _seamed(pattern: re.Pattern[str], parts: list[Part]) -> list[Part]:
+    return [part | {"text": _add_seams(pattern, part["text"])} if part["type"] == "text" else part for part in parts]
 
 
 def _add_seams(pattern: re.Pattern[str], text: str) -> str:

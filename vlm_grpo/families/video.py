@@ -38,7 +38,7 @@ class VideoFamily(Family):
     def encode(self, example: Example) -> Prompt:
         if not example.videos:
             return super().encode(example)
-        text = self.template.prompt_text(example)
+        text = self._prompt_text(example)
         places = self._places(example, text)
         plans = [self._plan(example, video) for video in example.videos]
         filled = self._fill(text, [plan.text for plan in plans])
@@ -67,7 +67,7 @@ class VideoFamily(Family):
     def planned_tokens(self, example: Example) -> tuple[int, int] | None:
         if not example.videos:
             return None
-        text = self.template.prompt_text(example)
+        text = self._prompt_text(example)
         self._places(example, text)
         return self._count(example, self._fill(text, [self._plan(example, video).text for video in example.videos]))
 

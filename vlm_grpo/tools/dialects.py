@@ -1,5 +1,6 @@
 """How tools, calls and results are written for a model: as its chat template does, or else in the Hermes style."""
 
+import copy
 import json
 import logging
 import re
@@ -13,18 +14,28 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from vlm_grpo.data.layouts.chat import text_part
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.template import Template
 from vlm_grpo.records import Message
+from vlm_grpo.tools.environments import Schema
+from vlm_grpo.tools.results import joined, parts_of
+from vlm_grpo.tools.values import plain
 
-Schemas = Sequence[dict[str, Any]]
+Schemas = Sequence[Schema]
+ResponseTemplate = dict[str, Any]  # how Transformers parses a turn
 
 # A made-up exchange. What the template writes after a call is found by rendering it with and without the results.
 MARK = "zq7marker"
 QUESTION: Message = {"role": "user", "content": "?"}
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 PROBE = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": PARAMETERS}}
-UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, TemplateError)
+PROBE_RESULT: Message = {"role": "tool", "name": "probe_tool", "content": "."}
+UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError, TemplateError)
+JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
+THOUGHT_OR_CALL = re.compile(
+    rf'<think>.*?(?:</think>|\Z)|\n?<tool_call>(?P<call>(?:{JSON_STRING}|[^"])*?)</tool_call>\s*', re.DOTALL
+)
 
 HERMES = """# Tools
 
@@ -55,12 +66,14 @@ class Dialect(ABC):
         """A turn as a message of plain values. As in TRL, one with a malformed call is just text."""
         with suppress(*UNREADABLE):
             message = self._parse(ids, tools, is_first)
-            for call in message.get("tool_calls") or ():
-                if not isinstance(call["function"]["name"], str):
+            for call in (each["function"] for each in message.get("tool_calls") or ()):
+                if not isinstance(call["name"], str):
                     raise TypeError
-                call["function"]["arguments"] = call["function"].get("arguments") or {}
+                call["arguments"] = call.get("arguments") or {}
+                with suppress(TypeError, ValueError):  # as OpenAI's API has them, in a string
+                    call["arguments"] = json.loads(call["arguments"])
             message["content"] = message.get("content") or ""
-            return json.loads(json.dumps(message, ensure_ascii=False, allow_nan=False).encode(errors="replace"))
+            return plain(message, allow_nan=False)
         return {"role": "assistant", "content": self.template.decode(ids)}
 
     def reply(self, results: Sequence[Message]) -> str:
@@ -74,25 +87,24 @@ class Dialect(ABC):
 
     def context(self, is_first: bool) -> list[Message]:
         """What a turn follows, with nothing of a real episode in it."""
-        return [QUESTION] if is_first else _exchange([{"role": "tool", "name": "probe_tool", "content": "."}])
+        return [QUESTION] if is_first else _exchange([PROBE_RESULT])
 
-    def shows_images(self, placeholder: str) -> bool:
-        with suppress(*UNREADABLE):
-            return placeholder in self.reply([{"role": "tool", "name": "probe_tool", "content": [{"type": "image"}]}])
-        return False
+    @cached_property
+    def _prefixes(self) -> dict[bool, str]:
+        """The parser must see what the template has begun, such as <think>. It must not see what a tool wrote."""
+        return {is_first: self.render(self.context(is_first)) for is_first in (True, False)}
 
     def _as_text(self, result: Message) -> Message:
-        as_text = self.template.as_text
-        parts = [part | {"text": as_text(part["text"])} if "text" in part else part for part in parts_of(result)]
-        return result | {"name": as_text(result["name"]), "content": parts}
+        name, *parts = self.template.as_text([text_part(result["name"]), *parts_of(result)])
+        return result | {"name": name["text"], "content": parts}
 
 
 class Native(Dialect):
     """The chat template's own, read back by one of the response templates of Transformers."""
 
-    def __init__(self, template: Template, response_template: dict[str, Any]) -> None:
+    def __init__(self, template: Template, response_template: ResponseTemplate) -> None:
         super().__init__(template)
-        self.response_template = response_template
+        self.response_template = _keeping_values(response_template)
 
     def render(self, messages: Sequence[Message], tools: Schemas = (), add_generation_prompt: bool = True) -> str:
         return self.template.render(list(messages), add_generation_prompt, **({"tools": list(tools)} if tools else {}))
@@ -105,56 +117,55 @@ class Native(Dialect):
         message = tokenizer.parse_response(text, self.response_template, prefix=prefix, tools=list(tools))
         return message | {"content": (message.get("content") or "").removesuffix(tokenizer.eos_token)}
 
-    @cached_property
-    def _prefixes(self) -> dict[bool, str]:
-        """The parser must see what the template has begun, such as <think>. It must not see what a tool wrote."""
-        return {is_first: self.render(self.context(is_first)) for is_first in (True, False)}
-
-    def works(self) -> bool:
-        """Whether the template writes tools, calls and results, and the parser reads its calls back."""
-        with suppress(*UNREADABLE):
-            question, call, result = _exchange([{"role": "tool", "name": "probe_tool", "content": "its result"}])
-            written = self.render([question, call], add_generation_prompt=False)
-            begun = commonprefix([written, self.render([question])])
-            read = self._parse_text(written[len(begun) :], begun, [PROBE])["tool_calls"]
-            is_read = [each["function"] for each in read] == [call["tool_calls"][0]["function"]]
-            return is_read and "its result" in self.reply([result]) and "A tool." in self.render([question], [PROBE])
-        return False
+    def works(self, placeholder: str) -> bool:
+        """Whether the template writes tools, calls and results, and the parser reads its calls back. It may raise."""
+        parts = [text_part("its result"), *[{"type": "image"}] * bool(placeholder)]
+        question, call, result = _exchange([PROBE_RESULT | {"content": parts}])
+        written = self.render([question, call], add_generation_prompt=False)
+        begun, reply = commonprefix([written, self.render([question])]), self.reply([result])
+        read = self._parse_text(written[len(begun) :], begun, [PROBE])["tool_calls"]
+        is_read = [each["function"] for each in read] == [call["tool_calls"][0]["function"]]
+        return (
+            is_read and "its result" in reply and placeholder in reply and "A tool." in self.render([question], [PROBE])
+        )
 
 
 class Hermes(Dialect):
     """For any template: the tools are described in the system turn, calls are JSON in tags, and the user replies."""
 
     def render(self, messages: Sequence[Message], tools: Schemas = (), add_generation_prompt: bool = True) -> str:
-        plain: list[Message] = []
+        turns: list[Message] = []
         for at, message in enumerate(messages):
             parts = parts_of(message)
             if message["role"] == "tool":
-                parts = [_text("<tool_response>\n"), *parts, _text("\n</tool_response>")]
+                parts = [text_part("<tool_response>\n"), *parts, text_part("\n</tool_response>")]
                 if at and messages[at - 1]["role"] == "tool":
-                    parts = [*plain.pop()["content"], _text("\n"), *parts]
+                    parts = [*turns.pop()["content"], text_part("\n"), *parts]
             for call in message.get("tool_calls") or ():
                 written = json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
                 gap = "\n" if any(part.get("text") for part in parts) else ""
-                parts = [*parts, _text(f"{gap}<tool_call>\n{written}\n</tool_call>")]
-            plain.append({"role": "user" if message["role"] == "tool" else message["role"], "content": parts})
+                parts = [*parts, text_part(f"{gap}<tool_call>\n{written}\n</tool_call>")]
+            turns.append({"role": "user" if message["role"] == "tool" else message["role"], "content": parts})
         if tools:
             described = HERMES.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-            if plain[0]["role"] == "system":
-                plain[0]["content"] = [*plain[0]["content"], _text(f"\n\n{described}")]
+            if turns[0]["role"] == "system":
+                turns[0]["content"] = [*turns[0]["content"], text_part(f"\n\n{described}")]
             elif self._has_system_turn:
-                plain.insert(0, {"role": "system", "content": [_text(described)]})
+                turns.insert(0, {"role": "system", "content": [text_part(described)]})
             else:
-                plain[0]["content"] = [_text(f"{described}\n\n"), *plain[0]["content"]]
-        return self.template.render([_joined(message) for message in plain], add_generation_prompt)
+                turns[0]["content"] = [text_part(f"{described}\n\n"), *turns[0]["content"]]
+        return self.template.render(
+            [turn | {"content": joined(turn["content"])} for turn in turns], add_generation_prompt
+        )
 
     def _parse(self, ids: list[int], tools: Schemas, is_first: bool) -> Message:
-        thought, closed, rest = self.template.decode(ids).rpartition("</think>")
-        if "<think>" in rest:  # a call that the model only thinks about is not made
-            raise ValueError
-        pieces = re.split(r"\n?<tool_call>(.*?)</tool_call>\s*", rest, flags=re.DOTALL)
-        calls = [{"type": "function", "function": json.loads(piece)} for piece in pieces[1::2]]
-        message = {"role": "assistant", "content": thought + closed + "".join(pieces[::2])}
+        """A call that the model only thinks about is not made."""
+        begun = "<think>" * self._prefixes[is_first].rstrip().endswith("<think>")
+        text = begun + self.template.decode(ids)
+        written = [match["call"] for match in THOUGHT_OR_CALL.finditer(text) if match["call"] is not None]
+        calls = [{"type": "function", "function": json.loads(call)} for call in written]
+        said = THOUGHT_OR_CALL.sub(lambda match: match[0] * (match["call"] is None), text)
+        message = {"role": "assistant", "content": said.removeprefix(begun)}
         return message | {"tool_calls": calls} if calls else message
 
     @cached_property
@@ -164,16 +175,17 @@ class Hermes(Dialect):
         return False
 
 
-def choose_dialect(template: Template, call_format: str, needs: str | None = None) -> Dialect:
+def choose_dialect(template: Template, call_format: str, needs: str = "") -> Dialect:
     """`needs` is the image placeholder, if it is known that a tool returns images."""
     if call_format == "auto":
         for response_template in _response_templates(template):
-            if (native := Native(template, response_template)).works() and (not needs or native.shows_images(needs)):
-                return native
+            with suppress(*UNREADABLE):
+                if (native := Native(template, response_template)).works(needs):
+                    return native
         logger.info("The chat template has no tool calling that fits, so calls are written as JSON in <tool_call>.")
     hermes = Hermes(template)
     try:
-        hermes.reply([{"role": "tool", "name": "probe_tool", "content": "."}])
+        hermes.reply([PROBE_RESULT])
     except ConfigError:
         raise
     except UNREADABLE as error:
@@ -184,12 +196,24 @@ def choose_dialect(template: Template, call_format: str, needs: str | None = Non
     return hermes
 
 
-def parts_of(message: Message) -> list[dict[str, Any]]:
-    content = message.get("content") or ""
-    return [_text(content)] if isinstance(content, str) else list(content)
+def _keeping_values(response_template: ResponseTemplate) -> ResponseTemplate:
+    """The published parsers trim an argument's text, and take a closing tag inside it for the end of the call."""
+    response_template = copy.deepcopy(response_template)
+    calls = response_template["fields"].get("tool_calls", {})
+    options, value = calls.get("content_args", {}), JSON_STRING
+    if "tag_pattern" in options:  # the chat template writes one line break on each side
+        value = options["tag_pattern"] = options["tag_pattern"].replace(
+            r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?"
+        )
+        options.get("value_parser", {}).setdefault("args", {})["strip"] = False
+    elif "string_delims" in options:
+        value = "|".join(".*?".join(map(re.escape, pair)) for pair in options["string_delims"])
+    if close := calls.pop("close_pattern", None) or re.escape(calls.pop("close", "")):
+        calls["close_pattern"] = f"(?:{value})(*SKIP)(*FAIL)|{close}"
+    return response_template
 
 
-def _response_templates(template: Template) -> Iterator[dict[str, Any]]:
+def _response_templates(template: Template) -> Iterator[ResponseTemplate]:
     """The model's own, TRL's for its chat template, and those of the common styles, for a template that was edited."""
     from trl import chat_template_utils as known
 
@@ -210,16 +234,3 @@ def _exchange(results: Sequence[Message]) -> list[Message]:
     calls[-1]["function"]["arguments"] = {"key": MARK}
     answered = [result | {"tool_call_id": call["id"]} for result, call in zip(results, calls, strict=True)]
     return [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *answered]
-
-
-def _text(text: str) -> dict[str, Any]:
-    return {"type": "text", "text": text}
-
-
-def _joined(message: Message) -> Message:
-    """Some templates trim each text, or read only the first of a system turn."""
-    parts: list[dict[str, Any]] = []
-    for part in message["content"]:
-        is_joined = part["type"] == "text" and parts and parts[-1]["type"] == "text"
-        parts.append(_text(parts.pop()["text"] + part["text"]) if is_joined else part)
-    return message | {"content": parts}

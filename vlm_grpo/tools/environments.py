@@ -1,7 +1,6 @@
 """The tools of one kind of episode, and a pool of its environments. As in TRL, each is built once and reset often."""
 
 import inspect
-import json
 import traceback
 import weakref
 from collections import deque
@@ -11,8 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from vlm_grpo.errors import ConfigError, VLMGRPOError
-from vlm_grpo.tools.workers import ToolThread, ToolTimeout
+from vlm_grpo.errors import ConfigError, Stopped, VLMGRPOError
+from vlm_grpo.tools.values import plain
+from vlm_grpo.tools.workers import Call, ToolThread, ToolTimeout
+from vlm_grpo.tools.zoom import Zoom
+
+Tool = Callable[..., object]
+Schema = dict[str, Any]  # of a tool, in JSON
 
 NOT_TOOLS = ("reset", "get_reward")
 
@@ -28,31 +32,29 @@ class Seat:
     worker: ToolThread
     environment: Any
 
-    def tools(self, functions: Sequence[Callable[..., Any]]) -> list[Callable[..., Any]]:
+    def tools(self, functions: Sequence[Tool]) -> list[Tool]:
         # They are listed on the class, since listing them on the object would run its properties.
         names = [name for name, _ in inspect.getmembers(type(self.environment), inspect.isfunction)]
         return [*functions, *(getattr(self.environment, n) for n in names if n not in NOT_TOOLS and n[0] != "_")]
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         """The environment's public attributes that a checkpoint can hold."""
-        state: dict[str, Any] = {}
+        state: dict[str, object] = {}
         for name, value in list(getattr(self.environment, "__dict__", {}).items()):
-            with suppress(TypeError, ValueError, RuntimeError):
-                state |= {} if name.startswith("_") else {name: json.loads(json.dumps(value))}
+            with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+                state |= {} if name.startswith("_") else {name: plain(value)}
         return state
 
 
+@dataclass(eq=False)
 class Lease:
     """Keeps an environment from being reset while a reward may still look at it."""
 
-    def __init__(self, environment: Any) -> None:
-        self.environment = environment
+    environment: object
 
 
 class Kind:
-    def __init__(
-        self, functions: Sequence[Callable[..., Any]], factory: Callable[[], Any] | None, is_routed: bool
-    ) -> None:
+    def __init__(self, functions: Sequence[Tool], factory: Call | None, is_routed: bool) -> None:
         self.functions, self._factory = functions, factory
         self.is_routed = is_routed  # whether a row's `environment` chooses it
         self._idle: deque[Seat] = deque()
@@ -65,7 +67,7 @@ class Kind:
                 "and is built with none. Give it a default. A function that the model should call goes in --tools."
             )
         seat = await self.take(0)
-        self.type = type(seat.environment)
+        self.type, self.zooms = type(seat.environment), isinstance(seat.environment, Zoom)
         if self._factory and not callable(getattr(seat.environment, "reset", None)):
             raise ConfigError(
                 f"The environment {self.type.__name__} has no `reset`. Add `def reset(self, **row)`. If it is a plain "
@@ -95,13 +97,13 @@ class Kind:
         return lease
 
 
-async def must_work(worker: ToolThread, function: Callable[[], Any], seconds: float, what: str) -> Any:
+async def must_work(worker: ToolThread, function: Call, seconds: float, what: str) -> object:
     """For a call whose failure the model cannot be told about."""
     try:
         return await worker.call(function, seconds)
     except ToolTimeout:
         raise ToolError(f"{what} took over tool_timeout={seconds:g} seconds. Speed it up, or raise that.") from None
-    except VLMGRPOError:
+    except Stopped:
         raise
     except Exception as error:
         raise ToolError(f"{what} raised {describe(error)}") from error
@@ -113,14 +115,14 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def with_row(reset: Callable[..., Any], row: dict[str, Any]) -> Callable[[], Any]:
+def with_row(reset: Tool, row: dict[str, object]) -> Call:
     """We pass more keywords than TRL does, so a `reset` with no **kwargs gets only those that it names."""
     parameters = inspect.signature(reset).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return partial(reset, **{name: value for name, value in row.items() if takes_all or name in parameters})
 
 
-def _required_arguments(factory: Callable[..., Any]) -> list[str]:
+def _required_arguments(factory: Call) -> list[str]:
     try:
         parameters = inspect.signature(factory).parameters.values()
     except ValueError:  # a class written in C
@@ -129,7 +131,7 @@ def _required_arguments(factory: Callable[..., Any]) -> list[str]:
     return [each.name for each in is_named if each.default is each.empty]
 
 
-def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
+def _schema(tool: Tool) -> Schema:
     from transformers.utils import get_json_schema
 
     name = getattr(tool, "__name__", None)

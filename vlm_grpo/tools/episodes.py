@@ -7,24 +7,26 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vlm_grpo.data.lazy_images import LazyImage
 from vlm_grpo.engines.base import Job
+from vlm_grpo.errors import Stopped
 from vlm_grpo.families import Family
 from vlm_grpo.records import Completion, Ending, Example, Group, Message, Prompt, Sampling, Span, ToolCall, Turn
 from vlm_grpo.terminal import printable
 from vlm_grpo.tools.dialects import Dialect
-from vlm_grpo.tools.environments import Kind, Seat, ToolError, describe, must_work, with_row
+from vlm_grpo.tools.environments import Kind, Seat, Tool, ToolError, describe, must_work, with_row
 from vlm_grpo.tools.flags import ToolFlags
 from vlm_grpo.tools.replies import open_group, reply_span, tool_messages
-from vlm_grpo.tools.results import ToolResult
-from vlm_grpo.tools.workers import ToolTimeout
+from vlm_grpo.tools.results import TooLarge, ToolResult
+from vlm_grpo.tools.workers import Call, ToolTimeout
 from vlm_grpo.tools.zoom import BadRequest, Zoom
 
 Sample = Callable[[Job], Awaitable[Group]]
+Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,6 @@ class Rules:
     dialect: Dialect
     flags: ToolFlags
     kind_of: Callable[[Example], Kind]
-    box_convention: str
     context_length: int
     slots: asyncio.Semaphore
     _warned: set[str] = field(default_factory=set)
@@ -150,22 +151,26 @@ class Episode:
             return "length" if sampled.truncated else "answer"
         if self.flags.max_tool_calling_iterations == len(self.versions) - 1:
             return "turns"
-        names, results = [call["name"] for call in calls], await self._run(calls)
+        return await self._answer(turn, calls)
+
+    async def _answer(self, turn: Turn, calls: list[dict[str, Any]]) -> Ending | None:
+        rules, names, results = self.rules, [call["name"] for call in calls], await self._run(calls)
         made = [
-            ToolCall(call["name"], arguments if isinstance(arguments, dict) else {}, result.failed, result.text)
-            for call, result in zip(calls, results, strict=True)
-            for arguments in [call["arguments"]]
+            ToolCall(call["name"], call["arguments"] if isinstance(call["arguments"], dict) else {}, r.failed, r.text)
+            for call, r in zip(calls, results, strict=True)
         ]
         self.turns[-1] = replace(turn, calls=tuple(made))
         self.images += sum(len(result.images) for result in results)
         if self.images > self.flags.max_tool_images:
-            self._warn_of_limit("images", f"more images than max_tool_images={self.flags.max_tool_images}")
-            return "images"
-        stop_ids = self.job.sampling.stop_ids
-        reply = await asyncio.to_thread(reply_span, rules.family, rules.dialect, self.example, names, results, stop_ids)
-        if len(reply.ids) >= self.room:
-            self._warn_of_limit("length", f"{len(reply.ids):,} tokens, and max_completion_length left {self.room:,}")
-            return "length"
+            return self._end_at("images", f"more images than max_tool_images={self.flags.max_tool_images}")
+        text, stop_ids, reply = "".join(result.text for result in results), self.job.sampling.stop_ids, None
+        if not await asyncio.to_thread(rules.family.template.is_far_over, text, self.room):
+            reply = await asyncio.to_thread(
+                reply_span, rules.family, rules.dialect, self.example, names, results, stop_ids
+            )
+        if reply is None or len(reply.ids) >= self.room:
+            size = f"{len(reply.ids):,} tokens" if reply else f"{len(text):,} characters"
+            return self._end_at("length", f"{size}, and max_completion_length left {self.room:,} tokens")
         shown = tuple(replace(call, images=len(result.images)) for call, result in zip(made, results, strict=True))
         self.turns[-1] = replace(turn, calls=shown, reply=reply)
         self.messages += tool_messages(names, results)
@@ -185,7 +190,7 @@ class Episode:
 
         return await _all([run(call) for call in calls])
 
-    async def _call(self, tool: Callable[..., Any], arguments: Any) -> ToolResult:
+    async def _call(self, tool: Tool, arguments: object) -> ToolResult:
         what = f"{self.example.origin}: the tool `{tool.__name__}`"
         if not isinstance(arguments, dict):
             return ToolResult.of_error("The arguments must be an object, with a value for each name.")
@@ -193,15 +198,21 @@ class Episode:
             async with self.rules.slots:
                 function = partial(tool, **copy.deepcopy(arguments))
                 returned = await self.seat.worker.call(function, self.flags.tool_timeout)
+        except Stopped:
+            raise
         except Exception as error:
             if not isinstance(error, BadRequest):
                 cause = "passed tool_timeout" if isinstance(error, ToolTimeout) else f"raised {describe(error):.300}"
                 topic = f"{tool.__name__} {type(error).__name__}"
                 self.rules.warn_once(topic, f"{what} {cause}. The model reads the error as the result.")
             return ToolResult.of_error(error)
-        return await asyncio.to_thread(ToolResult.of, returned, what, self.job.sampling.blank_tool_images)
+        try:
+            return await asyncio.to_thread(ToolResult.of, returned, what, self.job.sampling.blank_tool_images)
+        except TooLarge as error:
+            self.rules.warn_once(f"{tool.__name__} size", f"{error} The model reads an error as the result.")
+            return ToolResult.of_error("The result is too large.")
 
-    async def _must_work(self, method: str, function: Callable[[], Any]) -> Any:
+    async def _must_work(self, method: str, function: Call) -> object:
         what = f"{self.example.origin}: `{self.kind.type.__name__}.{method}`"
         async with self.rules.slots:
             return await must_work(self.seat.worker, function, self.flags.tool_timeout, what)
@@ -209,7 +220,8 @@ class Episode:
     def _row(self) -> dict[str, Any]:
         """The keywords of `reset`. They are copies, so that what one episode draws on an image stays its own."""
         example, own = self.example, self.kind.type is not Zoom
-        row = {"box_convention": self.rules.box_convention, "group_seed": self.job.seed, "episode_seed": self._seed(0)}
+        convention = self.rules.family.box_convention or "original"  # as rewards get it
+        row = {"box_convention": convention, "group_seed": self.job.seed, "episode_seed": self._seed(0)}
         row |= copy.deepcopy(example.columns | {"prompt": example.prompt}) if own else {}
         if self.kind.is_routed:
             row.pop("environment", None)
@@ -226,20 +238,19 @@ class Episode:
     def _number(self, reward: Any) -> float | None:
         try:
             number = math.nan if reward is None else math.inf if isinstance(reward, str) else float(reward)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             number = math.inf
         if math.isinf(number):
             raise ToolError(f"{self.example.origin}: `get_reward` returned {reward!r:.80}. Return a number, or None.")
         return None if math.isnan(number) else number
 
-    def _warn_of_limit(self, ending: Ending, cause: str) -> None:
-        self.rules.warn_once(
-            ending,
-            f"{self.example.origin}: the tools returned {cause}. A result is never cut, so the episode ends here.",
-        )
+    def _end_at(self, limit: Ending, cause: str) -> Ending:
+        message = f"{self.example.origin}: the tools returned {cause}. A result is never cut, so the episode ends here."
+        self.rules.warn_once(limit, message)
+        return limit
 
 
-async def _all(steps: list[Any]) -> list[Any]:
+async def _all(steps: list[Awaitable[Item]]) -> list[Item]:
     """Side by side. The first error cancels the rest."""
     tasks = [asyncio.ensure_future(step) for step in steps]
     try:

@@ -2,24 +2,26 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.rewards.registry import load_callable
+from vlm_grpo.tools.environments import Tool
+from vlm_grpo.tools.workers import Call
 from vlm_grpo.tools.zoom import Zoom
 
-Factories = dict[str | None, Callable[[], Any]]  # by the value of a row's `environment`; None is for every row
+Factories = dict[str | None, Call]  # by the value of a row's `environment`; None is for every row
 
 BUILT_IN = {"zoom": Zoom}
 OFF = "none"  # overrides a recipe's
 
 
-def listed(specs: Any) -> list[Any]:
+def listed(specs: object) -> list[Any]:
     return [] if specs is None else list(specs) if isinstance(specs, list | tuple) else [specs]
 
 
-def load_tools(tools: list[Any], environments: list[Any]) -> tuple[list[Callable[..., Any]], Factories]:
+def load_tools(tools: list[object], environments: list[object]) -> tuple[list[Tool], Factories]:
     """A class among the `tools` is an environment, so that `--tools zoom` works."""
     loaded = [_load(spec, "tool") for spec in tools if spec != OFF]
     named = [pair for spec in environments if spec != OFF for pair in _named(spec)]
@@ -33,14 +35,14 @@ def load_tools(tools: list[Any], environments: list[Any]) -> tuple[list[Callable
     return [each for each in loaded if not inspect.isclass(each)], factories
 
 
-def _named(spec: Any) -> list[tuple[str | None, Any]]:
+def _named(spec: object) -> list[tuple[str | None, object]]:
     if isinstance(spec, Mapping):
         return list(spec.items())
     match = re.fullmatch(r"([\w-]+)=(.+)", spec) if isinstance(spec, str) else None
     return [(match[1], match[2]) if match else (None, spec)]
 
 
-def _load(spec: Any, kind: str) -> Any:
+def _load(spec: object, kind: str) -> Tool:
     if callable(spec):
         return spec
     if not isinstance(spec, str):

@@ -5,23 +5,22 @@ from collections.abc import Collection
 from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
-from typing import Any
 
 from vlm_grpo.data.layouts.tool_turns import without_nulls
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.records import Completion, Example, Message, Turn
-from vlm_grpo.tools.dialects import UNREADABLE, Dialect, Schemas, choose_dialect, parts_of
+from vlm_grpo.tools.dialects import UNREADABLE, Dialect, Schemas, choose_dialect
 from vlm_grpo.tools.environments import ToolError
 from vlm_grpo.tools.replies import reply_span
-from vlm_grpo.tools.results import ToolResult
+from vlm_grpo.tools.results import ToolResult, parts_of
 from vlm_grpo.tools.toolbox import Toolbox
 
 
 class Recordings:
     """Makes the family's prompts describe the tools of the flags, or else those of a row's `tools` column."""
 
-    def __init__(self, family: Family, flags: Any) -> None:
+    def __init__(self, family: Family, flags: object) -> None:
         self.family, self.toolbox = family, Toolbox.of(flags)
         self.toolbox.attach(family)
         if not self.toolbox:
@@ -35,12 +34,6 @@ class Recordings:
 
     def completion(self, example: Example, stop_ids: Collection[int]) -> Completion:
         """Of `example.episode`. Only the assistant's turns have a loss."""
-        written = example.columns.get("box_convention")
-        if self.toolbox and written and written != (asked := self.toolbox.rules.box_convention):
-            raise DataError(
-                f"{example.origin}: its boxes are in `{written}` coordinates, and the prompt asks for `{asked}`. Pass "
-                f"--box_convention {written} to this command and to `train`."
-            )
         runs = [list(run) for _, run in groupby(example.episode, lambda message: message["role"])]
         roles = [message["role"] for run in runs for message in (run[:1] if run[0]["role"] == "tool" else run)]
         if roles != ["assistant", "tool"] * (len(roles) // 2) + ["assistant"]:

@@ -7,9 +7,9 @@ from os.path import commonprefix
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.records import Example, Message, Prompt, Span
-from vlm_grpo.tools.dialects import Dialect, parts_of
+from vlm_grpo.tools.dialects import Dialect
 from vlm_grpo.tools.environments import ToolError
-from vlm_grpo.tools.results import ToolResult
+from vlm_grpo.tools.results import ToolResult, joined, parts_of
 
 
 def tool_messages(names: Sequence[str], results: Sequence[ToolResult]) -> list[Message]:
@@ -26,7 +26,7 @@ def reply_span(
 ) -> Span:
     """What follows a turn that called the tools `names`. Earlier tokens are never tokenised again."""
     images = [image for result in results for image in result.images]
-    _check_sees(family, example, bool(images))
+    family.check_sees(example, images, "a tool returned an image")
     text = dialect.reply(tool_messages(names, results))
     if images and text.count(family.processor.image_token) != len(images):
         raise ToolError(
@@ -45,7 +45,9 @@ def open_group(family: Family, prompt: Prompt, observations: Sequence[ToolResult
     If they all got the same, it is part of the shared prompt, and there are no openings.
     """
     example, template = prompt.example, family.template
-    _check_sees(family, example, any(each and each.images for each in observations))
+    for each in filter(None, observations):
+        family.check_sees(example, each.images, "`reset` returned an image")
+        family.check_not_huge(example, each.text, "what `reset` returned")
     if all(each == observations[0] for each in observations):
         if observations[0] is None:
             return prompt, []
@@ -74,12 +76,7 @@ def _observed(family: Family, example: Example, observation: ToolResult | None) 
         return example
     assert isinstance(example.prompt, list)
     *earlier, last = example.prompt
-    parts = parts_of(last)
-    for part in observation.parts:
-        if "text" in part:
-            before = parts.pop()["text"] if parts and parts[-1]["type"] == "text" else ""
-            part = part | {"text": before + family.template.as_text(part["text"])}
-        parts.append(part)
+    parts = joined([*parts_of(last), *family.template.as_text(observation.parts)])
     return replace(example, prompt=[*earlier, last | {"content": parts}], images=[*example.images, *observation.images])
 
 
@@ -87,11 +84,3 @@ def _less(span: Span, tokens: int) -> Span:
     """Without its first `tokens`, which are text."""
     positions = None if span.positions is None else span.positions[:, tokens:] - tokens
     return replace(span, ids=span.ids[tokens:], engine_ids=(span.engine_ids or span.ids)[tokens:], positions=positions)
-
-
-def _check_sees(family: Family, example: Example, has_images: bool) -> None:
-    if has_images and not family.has_tower:
-        raise ToolError(
-            f"{example.origin}: a tool or `reset` returned an image, and this is a text-only model. Choose a "
-            "vision-language model, or return text."
-        )

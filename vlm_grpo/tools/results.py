@@ -1,7 +1,7 @@
 """What a tool or `reset` returned, as the parts of a message."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,12 @@ from PIL import Image
 from torch import Tensor
 
 from vlm_grpo.data.images import decode_image
+from vlm_grpo.data.layouts.chat import Part, text_part
+from vlm_grpo.data.limits import MAX_ROW_PIXELS, MAX_TEXT_CHARACTERS
 from vlm_grpo.errors import DataError
-from vlm_grpo.records import Crop
+from vlm_grpo.records import Crop, Message
 from vlm_grpo.tools.environments import ToolError
+from vlm_grpo.tools.values import walk
 
 FILE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 SMALLEST_SIDE = 32  # of an array that is taken for an image; NumPy would print only its corners
@@ -19,24 +22,32 @@ BLANK = (128, 128, 128)
 HOW = 'Return text, a Pillow image, or a list of {"type": "text", "text": ...} and {"type": "image", "image": image}.'
 
 
+class TooLarge(ToolError):
+    """The model's arguments may be the cause, so in an episode it reads this as an error."""
+
+
 @dataclass(frozen=True)
 class ToolResult:
-    content: str | list[dict[str, Any]]  # of plain values: an image part stands for the next of `images`
+    content: str | list[Part]  # of plain values: an image part stands for the next of `images`
     images: list[Image.Image] = field(default_factory=list)
     crops: list[Crop | None] = field(default_factory=list)
     failed: bool = False
 
     @classmethod
     def of_error(cls, error: BaseException | str) -> "ToolResult":
-        return cls(_encodable(str({"error": str(error)})), failed=True)
+        return cls(str({"error": str(error)[:MAX_TEXT_CHARACTERS]}), failed=True)
 
     @classmethod
-    def of(cls, returned: Any, what: str, blank: bool = False) -> "ToolResult":
+    def of(cls, returned: object, what: str, blank: bool = False) -> "ToolResult":
         """As in TRL, a list holds content blocks, and anything else becomes its `str`. No image is passed over."""
-        items = list(returned) if isinstance(returned, list | tuple) else [returned]
+        try:
+            _check_size(returned)
+        except OverflowError as error:
+            raise TooLarge(f"{what} returned a result that {error}. Return less.") from None
+        items: list[Any] = list(returned) if isinstance(returned, list | tuple) else [returned]
         if not any(isinstance(item, Image.Image) or _is_block(item) for item in items):
             return cls(_text(returned, what))
-        parts: list[dict[str, Any]] = []
+        parts: list[Part] = []
         images, crops = [], []
         for item in items:
             block = {"type": "image", "image": item} if isinstance(item, Image.Image) else item
@@ -47,48 +58,67 @@ class ToolResult:
                 try:
                     image = decode_image(image)
                 except DataError as error:
-                    raise ToolError(f"{what} returned a damaged image ({error.__cause__}).") from error
+                    raise ToolError(f"{what} returned an unusable image ({error.__cause__ or error}).") from error
                 images.append(Image.new("RGB", image.size, BLANK) if blank else image)
                 crops.append(_crop(block, what))
                 parts.append({"type": "image"})
             elif block["type"] == "text" and "text" in block:
-                # Texts are joined, so that two halves cannot make a special token.
-                before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
-                parts.append({"type": "text", "text": before + _text(block["text"], what)})
+                parts.append(text_part(_text(block["text"], what)))
             else:
                 raise ToolError(f"{what} returned {block!r:.120}, which the model cannot be given. {HOW}")
-        return cls(parts, images, crops)
+        return cls(joined(parts), images, crops)
 
     @property
-    def parts(self) -> list[dict[str, Any]]:
-        return [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
+    def parts(self) -> list[Part]:
+        return parts_of({"content": self.content})
 
     @property
     def text(self) -> str:
         return "".join(part.get("text", "") for part in self.parts)
 
 
-def _is_block(item: Any) -> bool:
+def parts_of(message: Message) -> list[Part]:
+    content = message.get("content") or ""
+    return [text_part(content)] if isinstance(content, str) else list(content)
+
+
+def joined(parts: list[Part]) -> list[Part]:
+    """Texts in a row as one. Two halves could make a special token, and some templates trim each or read only one."""
+    whole: list[Part] = []
+    for part in parts:
+        goes_on = whole and whole[-1]["type"] == part["type"] == "text"
+        whole.append(text_part(whole.pop()["text"] + part["text"]) if goes_on else part)
+    return whole
+
+
+def _check_size(value: object) -> None:
+    characters = pixels = 0
+    for item in walk(value):
+        characters += max(len(item), 1) if isinstance(item, str | bytes) else 1
+        pixels += item.width * item.height if isinstance(item, Image.Image) else 0
+        if characters > MAX_TEXT_CHARACTERS or pixels > MAX_ROW_PIXELS:
+            raise OverflowError(f"has over {MAX_TEXT_CHARACTERS:,} characters or {MAX_ROW_PIXELS:,} pixels")
+
+
+def _is_block(item: object) -> bool:
     """A record of the tool's own may have a `type` too, so it must also have the field of that name."""
-    kind = item.get("type") if isinstance(item, dict) else None
-    return kind in ("image", "image_url") or (kind in ("text", "video", "audio") and kind in item)
+    if not isinstance(item, dict):
+        return False
+    return (kind := item.get("type")) in ("image", "image_url") or (kind in ("text", "video", "audio") and kind in item)
 
 
-def _text(value: Any, what: str) -> str:
-    if _holds_image(value):
+def _text(value: object, what: str) -> str:
+    if any(map(_is_image, walk(value))):
         raise ToolError(f"{what} returned an image in or as a {type(value).__name__}, where it would be lost. {HOW}")
     if isinstance(value, Iterator):
         raise ToolError(f"{what} returned a {type(value).__name__}, whose items would be lost. {HOW}")
-    return _encodable(str(value))
+    try:
+        return str(value).encode(errors="replace").decode()
+    except (RecursionError, ValueError) as error:  # objects of its own within each other, or a huge number
+        raise TooLarge(f"{what} returned a result that cannot be written out ({error}). Return less.") from None
 
 
-def _holds_image(value: Any, depth: int = 8) -> bool:
-    value = vars(value) if is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type) else value
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return _is_image(value) or (depth > 0 and any(_holds_image(item, depth - 1) for item in items))
-
-
-def _is_image(value: Any) -> bool:
+def _is_image(value: object) -> bool:
     """Also as a file's bytes, or as an array of pixels. A small array may be meant as numbers."""
     if isinstance(value, bytes | bytearray):
         return value.startswith(FILE_SIGNATURES)
@@ -96,11 +126,7 @@ def _is_image(value: Any) -> bool:
     return isinstance(value, Image.Image) or sum(side >= SMALLEST_SIDE for side in shape) >= 2
 
 
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
-
-
-def _crop(block: dict[str, Any], what: str) -> Crop | None:
+def _crop(block: Part, what: str) -> Crop | None:
     if block.get("box") is None:
         return None
     try:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from vlm_grpo.records import Example
 from vlm_grpo.rewards.episodes import EnvironmentReward, ZoomReward
 from vlm_grpo.rewards.event_loop import submit
 from vlm_grpo.rewards.registry import built_in
-from vlm_grpo.tools.environments import Kind
+from vlm_grpo.tools.environments import Kind, Tool
 from vlm_grpo.tools.flags import ToolFlags
 from vlm_grpo.tools.loading import OFF, Factories, listed, load_tools
 from vlm_grpo.tools.zoom import Zoom, name_coordinates
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from vlm_grpo.families import Family
     from vlm_grpo.tools.episodes import Rules
 
-logger = logging.getLogger(__name__)
-
 
 class Toolbox:
     """With no tools it is false, and leaves all that it is given as it is."""
@@ -34,7 +31,7 @@ class Toolbox:
     rules: Rules  # set by `attach`
 
     def __init__(
-        self, functions: Sequence[Callable[..., Any]], factories: Factories, flags: ToolFlags, convention: str | None
+        self, functions: Sequence[Tool], factories: Factories, flags: ToolFlags, convention: str | None
     ) -> None:
         self.flags, self._convention = flags, convention
         kinds: dict[str | None, Any] = {None: None} if functions and not factories else factories
@@ -46,7 +43,7 @@ class Toolbox:
             submit(kind.probe(), "episodes").result()
 
     @staticmethod
-    def of(parsed: Any, tools: Any = None, environment_factory: Any = None) -> Toolbox:
+    def of(parsed: object, tools: object = None, environment_factory: object = None) -> Toolbox:
         """From any object that has some `ToolFlags`, and from the arguments of TRL's trainer."""
         if isinstance(tools, Toolbox):
             return tools
@@ -71,6 +68,10 @@ class Toolbox:
 
     def with_rewards(self, rewards: Any, weights: Sequence[float] | None) -> tuple[Any, Any]:
         """Add each `get_reward`, under its class's name and with weight 1, as TRL does."""
+        if not self.names and any(each == "zoom" or isinstance(built_in(each), ZoomReward) for each in listed(rewards)):
+            raise ConfigError(
+                "The `zoom` reward is always 0 with no tools. Pass --environment zoom, or drop it from --reward_funcs."
+            )
         own = list(dict.fromkeys(kind.type.__name__ for kind in self._kinds.values() if kind.has_reward))
         if not own:
             return rewards, weights
@@ -82,9 +83,11 @@ class Toolbox:
             )
         return [*rewards, *map(EnvironmentReward, own)], None if weights is None else [*weights, *[1.0] * len(own)]
 
-    def warn_of_idle(self, rewards: Sequence[Any]) -> None:
-        if not self and any(isinstance(built_in(reward), ZoomReward) for reward in rewards):
-            logger.warning("The `zoom` reward is always 0, because there are no tools. Pass --environment zoom.")
+    def check_convention(self, of_task: str | None) -> None:
+        if of_task not in (None, self._convention) and any(kind.zooms for kind in self._kinds.values()):
+            raise ConfigError(
+                f"A task has box_convention={of_task}, and `zoom` has the run's. Set it for the whole run."
+            )
 
     def rows(self, dataset: Any, count: int, max_steps: int) -> Any:
         """An environment needs no data if `reset` returns the prompt. It then gets `count` empty rows."""
@@ -103,23 +106,22 @@ class Toolbox:
         from vlm_grpo.tools.dialects import choose_dialect
         from vlm_grpo.tools.episodes import Rules
 
-        zooms = [kind for kind in self._kinds.values() if issubclass(kind.type, Zoom)]
+        zooms = [kind for kind in self._kinds.values() if kind.zooms]
         if zooms and not family.has_tower:
             raise ConfigError("`zoom` returns images, and this is a text-only model. Choose a vision-language model.")
         if zooms and not self.flags.max_tool_images:
             raise ConfigError("`zoom` returns images, and max_tool_images is 0. Raise it.")
-        convention = self._convention or family.box_convention or "thousandths"
-        for kind in zooms:
-            kind.schemas = [name_coordinates(schema, convention) for schema in kind.described]
-        placeholder = family.processor.image_token if zooms else None
-        model_length = getattr(family.config.get_text_config(), "max_position_embeddings", 1 << 31)
+        family.box_convention = self._convention or family.box_convention
+        for kind in zooms:  # the prompt tells the model, so from now on the rewards know them too
+            family.box_convention = family.box_convention or "thousandths"
+            kind.schemas = [name_coordinates(schema, family.box_convention) for schema in kind.described]
+        placeholder = family.processor.image_token if zooms else ""
         self.rules = Rules(
             family=family,
             dialect=choose_dialect(family.template, self.flags.tool_call_format, placeholder),
             flags=self.flags,
             kind_of=self._kind_of,
-            box_convention=convention,
-            context_length=context_length or model_length,
+            context_length=context_length or family.context_length,
             slots=asyncio.Semaphore(self.flags.tool_concurrency),
         )
         family.template.with_tools = self._prompt_text
@@ -138,7 +140,13 @@ class Toolbox:
                 f"{example.origin}: the prompt is a plain string, and tools need the chat template. Give it as a list "
                 'of turns, such as [{"role": "user", "content": "..."}].'
             )
-        return self.rules.dialect.render(example.prompt, self._kind_of(example).schemas)
+        kind, written = self._kind_of(example), example.columns.get("box_convention")
+        if kind.zooms and written and written != (asked := self.rules.family.box_convention):
+            raise DataError(
+                f"{example.origin}: its boxes are in `{written}` coordinates, and `zoom` asks for `{asked}`. Pass "
+                f"--box_convention {written}, to `sft` and `train` alike."
+            )
+        return self.rules.dialect.render(example.prompt, kind.schemas)
 
     def _kind_of(self, example: Example) -> Kind:
         name = None if None in self._kinds else example.columns.get("environment")

@@ -36,7 +36,7 @@ class Zoom:
         images: Sequence[Image.Image] = (),
         resized_images: Sequence[Image.Image] = (),
         box_convention: str = "thousandths",
-        **row: Any,
+        **row: object,
     ) -> None:
         self._images, self._convention = list(images), box_convention
         self._seen_sizes = [image.size for image in resized_images or images]
@@ -60,7 +60,7 @@ class Zoom:
         crop = crop.resize((max(1, round(crop.width * scale)), max(1, round(crop.height * scale))))
         return [{"type": "image", "image": crop, "box": box, "source": img_idx}]
 
-    def _box(self, corners: Any, size: tuple[int, int], seen: tuple[int, int]) -> tuple[int, int, int, int]:
+    def _box(self, corners: Sequence[float], size: tuple[int, int], seen: tuple[int, int]) -> tuple[int, int, int, int]:
         """In pixels of the original, and clamped to it."""
         is_four = isinstance(corners, list | tuple) and len(corners) == 4
         if not is_four or not all(type(value) in (int, float) and abs(value) < 1e9 for value in corners):

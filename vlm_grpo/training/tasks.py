@@ -142,7 +142,7 @@ class Tasks:
             flags = replace(flags, accuracy_reward=None, judge_url=flags.judge_url if "judge" in str(funcs) else None)
         funcs, weights = self._toolbox.with_rewards(funcs, weights)
         funcs = resolve_rewards(funcs, weights)
-        self._toolbox.warn_of_idle(funcs)
+        self._toolbox.check_convention(task.reward_flags.get("box_convention"))
         return Rewards(funcs, weights, replace(flags, **task.reward_flags))
 
     def _training_rows(self, task: Task) -> Examples | Stream:

@@ -38,6 +38,8 @@ class Collator:
     def encode(self, example: Example) -> tuple[Prompt, Completion]:
         """The prompt, and its target with the stop token."""
         prompt = self.family.encode(example)
+        written = str(example.episode or worked_answer(example))
+        self.family.check_not_huge(example, written, "the answer", "max_length", self.max_length)
         if example.episode:
             assert self.recordings
             target = self.recordings.completion(example, self.stop_ids)
