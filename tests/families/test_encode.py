@@ -138,7 +138,5 @@ def test_answer_tags_that_are_special_tokens_are_asked_for_and_decoded(tiny_mode
 
 
 def test_a_family_says_where_its_box_convention_is_unknown(tiny_model):
-    family = family_from_pretrained(tiny_model("llava"))
-    assert family.box_convention is None
-    family.config.model_type = "qwen3_vl_moe"
-    assert load_family(family.config, family.processor).box_convention == "thousandths"
+    found = [family_from_pretrained(tiny_model(kind)).box_convention for kind in ("llava", "qwen3_vl")]
+    assert found == [None, "thousandths"]
