@@ -1,8 +1,8 @@
 """`accuracy` beside other graders on labelled answers: `python -m benchmarks.grading_answers ANSWERS.jsonl`.
 
-A row has `completion`, `solution` and `expected` (0 or 1), and may have `choices` and `hard`. mathruler is included if
-it is installed. Neither it nor math-verify takes options, so on a row with options they score 1 if they match the
-right option's letter or its text.
+A row has `completion`, `solution` and `expected` (0 or 1), and may have `choices`, `problem` and `hard`. mathruler is
+included if it is installed. Neither it nor math-verify takes options, so on a row with options they score 1 if they
+match the right option's letter or its text.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     cases = [json.loads(line) for line in parser.parse_args().file.read_bytes().splitlines() if line.strip()]
     print("| grader | rows | graded right | false positives | false negatives |\n" + "|---" * 5 + "|")
-    columns = {key: [case.get(key) for case in cases] for key in ("solution", "choices")}
+    columns = {key: [case.get(key) for case in cases] for key in ("solution", "choices", "problem")}
     report("`accuracy`", cases, accuracy_reward([case["completion"] for case in cases], **columns))
     others: dict[str, Callable[[str, str], float]] = {"math-verify": usual_accuracy}
     if find_spec("mathruler"):

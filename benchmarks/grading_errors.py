@@ -26,7 +26,7 @@ def errors(cases: list[Case], rewards: list[float | None]) -> str:
 def report(source: str, all_cases: list[Case]) -> None:
     for name in sorted({case["reward"] for case in all_cases}):
         cases = [case for case in all_cases if case["reward"] == name]
-        columns = {key: [case.get(key) for case in cases] for key in ("solution", "choices", "prompt")}
+        columns = {key: [case.get(key) for case in cases] for key in ("solution", "choices", "problem", "prompt")}
         ours = REWARDS[name]([case["completion"] for case in cases], **columns)
         usual: list[float | None] = [
             usual_format(case["completion"])

@@ -39,7 +39,7 @@ def test_a_good_sample_gives_its_rows_and_no_fault(check, source, expected):
 @pytest.mark.parametrize(("source", "expected"), samples(good=False))
 def test_a_faulty_sample_names_its_fault(check, source, expected):
     status, _, err = check(source, "--rows")
-    assert status == 1 and all(words in err for words in expected["error_mentions"])
+    assert status == 1 and all(re.search(words, err) for words in expected["error_mentions"])
 
 
 def test_all_faults_are_reported_at_once(check, tmp_path):
@@ -93,8 +93,8 @@ def test_it_shows_the_columns_the_graders_and_a_prompt(check, tmp_path):
     status, out, _ = check(path)
     assert status == 0 and re.search(r"question: +Question\n +images: +Image\n +options: +A, B\n +gold: +Answer\n", out)
     assert re.search(r"other: +hint, id\n", out) and "Graded by `choice`: 1 row, with golds such as 'B'" in out
-    assert "    | user: <image>Colour?\n    | A. red\n    | B. blue\n    | Reason first" in out
-    assert "in 1 row, the prompt leaves out `hint`" in out and "leaves out `choices`" not in out
+    assert "    | user: <image>Look up.\n    | Colour?\n    | A. red\n    | B. blue\n    | Reason first" in out
+    assert "leaves out" not in out and "leaves out `hint`" in check(path, "--show_context", "false")[1]
     flags = "--question_template", "{column:hint} {question}", "--show_options", "false", "--system_prompt", "Hi."
     _, out, err = check(path, "--rows", *flags)
     assert json.loads(out.splitlines()[1])["prompt"] == "Hi.\nLook up. Colour?"
@@ -103,7 +103,7 @@ def test_it_shows_the_columns_the_graders_and_a_prompt(check, tmp_path):
 
 def test_golds_that_will_not_grade_as_meant_are_faults_until_a_flag_explains_them(check, tmp_path):
     picture(tmp_path / "a.png", (80, 60))
-    rows = [*questions("12,5"), {"image": "a.png", "problem": "Where?", "solution": [75, 167, 275, 433]}]
+    rows = [*questions("12,5"), {"image": "a.png", "problem": "Where is it?", "solution": [75, 167, 275, 433]}]
     status, out, _ = check(jsonl(tmp_path / "t.jsonl", rows))
     assert status == 1 and re.search(r"(?s)Row 0 [^\n]*'12,5'.*Row 1 [^\n]*80 x 60", out)
     assert check(jsonl(tmp_path / "box.jsonl", rows[1:]), "--gold_box_convention", "thousandths")[0] == 0
@@ -192,3 +192,42 @@ def test_a_picture_of_a_kind_that_is_not_read_does_not_train_as_text(faults, nam
 def test_a_run_is_refused_for_the_golds_that_check_lists(faults):
     found = faults(sheet("12,5", "1,234", "$5", "1234.5", "42%", "2018, 2019"), "relaxed")
     assert re.findall(r"Row (\d)", found) == ["0", "1", "2"]
+
+
+def test_a_doubt_is_settled_by_either_flag_and_is_not_skipped(faults):
+    for text in (sheet('["NYC", "New York"]', "Rome"), sheet("NYC|New York", "Rome")):
+        assert re.search("--answers_column answer.*--golds_as_written", faults(text, skip_bad_rows="true"))
+        assert not faults(text, answers_column="answer") and not faults(text, golds_as_written="true")
+    assert not faults(sheet("|x|", "P(A|B)", "3 or 4"))
+
+
+def test_numbers_that_may_be_boxes_or_lists_name_both_rewards(faults):
+    text = sheet("[10, 20, 30, 40]", "[30, 30, 20, 20]")
+    assert re.search("may be a box.*`iou`.*`math`", faults(text))
+    assert not faults(text, "math") and not faults(text, gold_box_format="xywh")
+
+
+def test_bad_golds_can_be_skipped_unless_most_boxes_miss_their_images(tmp_path):
+    def bad(outside):
+        golds = ["[100, 50, 900, 700]"] * outside + ["[10, 5, 70, 50]"] * (20 - outside)
+        (tmp_path / "t.csv").write_text(sheet(*golds))
+        return list(Scorer(["iou"]).check_golds(Examples(load_rows(tmp_path / "t.csv")), skip=True).bad)
+
+    picture(tmp_path / "a.png", (80, 60))
+    assert bad(2) == [0, 1]
+    with pytest.raises(DataError, match="Most golds do not fit.*--gold_box_convention"):
+        bad(15)
+
+
+def test_a_forgotten_path_is_a_fault_and_a_null_is_a_text_row(faults, tmp_path):
+    assert re.fullmatch("Row 1 .*the column image is empty.*", faults(sheet("1") + ",R,2\n"))
+    assert "column id is empty" in faults("id,question,answer\na,Q,1\n,R,2\n", image_pattern="{id}.png")
+    assert not faults(sheet("1") + "[],R,2\n")
+    rows = [{"image": image, "question": "Q", "answer": "A"} for image in ("a.png", None, "")]
+    assert len(load_rows(jsonl(tmp_path / "t.jsonl", rows), skip_bad_rows=True)) == 2
+
+
+def test_check_shows_what_an_ambiguous_gold_was_taken_for(check, tmp_path):
+    out = check(jsonl(tmp_path / "t.jsonl", questions("2019", "2\\pi", "007", "x^2")))[1]
+    assert "Graded by `math`, as numbers: 1 row, with golds such as '2019'" in out and "as padded numbers" in out
+    assert "Graded by `label`, as years" in check(jsonl(tmp_path / "t.jsonl", questions("2019", "Spain", "4")))[1]

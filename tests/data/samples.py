@@ -15,7 +15,7 @@ BARE = PromptStyle("", "")
 
 def samples(good):
     """Each sample set's source and expectation; pytest skips a test that gets none."""
-    files = (file for kind in ("datasets", "layouts") for file in SAMPLES.glob(f"{kind}/*/expected.json"))
+    files = (file for kind in ("datasets", "layouts", "misread") for file in SAMPLES.glob(f"{kind}/*/expected.json"))
     found = [(file.parent, json.loads(file.read_text())) for file in sorted(files)]
     return [
         pytest.param(str(folder / expected["dataset_name"]), expected, id=folder.name)

@@ -161,6 +161,9 @@ def overwritten(data):
         ("a.avi", {"codec": "mpeg4"}, half, "is cut short: it ends after"),
         ("a.flv", {}, half, "is cut short|is damaged"),
         ("a.wmv", {"codec": "wmv2"}, half, "is cut short: it has .* bytes"),
+        ("a.ts", {}, lambda data: data[: len(data) // 2 + 1], "is cut short: it has .* bytes"),
+        ("a.gif", {"codec": "gif"}, half, "is cut short: it has .* bytes"),
+        ("a.ogv", {"codec": "libvpx"}, half, "is cut short"),
         ("a.mp4", {}, overwritten, "cannot be decoded|is damaged"),
     ],
 )

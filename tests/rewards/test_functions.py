@@ -145,7 +145,7 @@ def test_accuracy_picks_a_grader_for_each_row_and_says_which():
         ("Route 66", "route 66", "text"),
         ("2024-01-02", "2024-01-02", "text"),
         (GOLD, GOLD, "trance"),
-        ("[0, 0, 4, 4]", "(0,0),(4,4)", "iou"),
+        ('{"bbox": [0, 0, 4, 4]}', "(0,0),(4,4)", "iou"),
         ("100", "103", "numeric"),
     ]
     golds, answers, graders = map(list, zip(*rows, strict=True))

@@ -163,7 +163,7 @@ def test_boxes_of_a_model_with_unknown_coordinates_are_refused():
 
 
 def test_each_grader_says_what_counts_as_right():
-    groups = [rollout(0, "[0, 0, 10, 10]"), rollout(1, "100", grader="numeric"), rollout(2, "")]
+    groups = [rollout(0, "[0, 0, 10, 10]", grader="iou"), rollout(1, "100", grader="numeric"), rollout(2, "")]
     texts = [["[0, 0, 10, 8]", "[0, 0, 10, 4]"], ["100", "110"], ["1", "2"]]
     scored = Scorer(["accuracy"]).score(groups, texts, "original", 8)
     assert [group.right for group in scored] == [[True, False], [True, False], [None, None]]
@@ -196,9 +196,9 @@ def test_rewards_that_are_all_none_warn_and_then_stop_the_run(caplog):
     scorer = Scorer(["math"])
     nothing, something = (scorer.score([rollout(0, gold)] * 8, [["1", "2"]] * 8, "original", 8) for gold in ("", "1"))
     scorer.check_rewarded(nothing)
-    assert "`math` is returning None" in caplog.text
     with pytest.raises(RewardError, match="for the last 16 prompts"):
         scorer.check_rewarded(nothing)
+    assert "`math` was None for 16 prompts" in caplog.text
     for batch in [something, *[nothing] * 31]:  # a run that has had rewards may cross a stretch of bad rows
         scorer.check_rewarded(batch)
     with pytest.raises(RewardError, match="last 256"):
@@ -206,11 +206,11 @@ def test_rewards_that_are_all_none_warn_and_then_stop_the_run(caplog):
 
 
 def test_golds_that_do_not_fit_their_images_are_refused_until_a_flag_explains_them():
-    examples = [rollout(0, "[75, 167, 275, 433]", sizes=[(80, 60)] * 2).example]
+    examples = [rollout(0, "[75, 167, 275, 433]", sizes=[(80, 60)] * 2, problem="Its bounding box?").example]
     with pytest.raises(DataError, match="Row 0.*outside its 80 x 60 image.*--gold_box_convention"):
         Scorer(["accuracy"]).check_golds(examples)
     Scorer(["accuracy"], flags=RewardFlags(gold_box_convention="thousandths")).check_golds(examples)
-    golds = ["[0, 0, 81, 60]", "[0.1, 0.1, 0.5, 0.5]", "12,5", "12.5"]
+    golds = ['{"bbox": [0, 0, 81, 60]}', '{"bbox": [0.1, 0.1, 0.5, 0.5]}', "12,5", "12.5"]
     faults = Scorer(["accuracy"]).golds.review([rollout(0, gold, sizes=[(80, 60)] * 2).example for gold in golds]).bad
     assert set(faults) == {1, 2} and "first pixel" in faults[1] and "decimal" in faults[2]
 

@@ -15,11 +15,12 @@ from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.data.files import read_file
 from vlm_grpo.data.layouts import names
-from vlm_grpo.data.layouts.answers import with_answers
-from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS
-from vlm_grpo.data.layouts.golds import is_blank
+from vlm_grpo.data.layouts.answers import choice_golds, read_answers
+from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS, GoldFormat
+from vlm_grpo.data.layouts.columns import ColumnFlags, find_roles
+from vlm_grpo.data.layouts.golds import bare_gold, is_blank
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.rows import SHOWN, RawRow, list_faults
+from vlm_grpo.data.rows import SHOWN, RawRow, blamed_on, list_faults
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import flag
 from vlm_grpo.records import Example
@@ -107,6 +108,21 @@ def _with_plain_names(values: dict[str, Any]) -> dict[str, Any]:
     values = values | {name: plain[name] for name in OWN_COLUMNS if name in plain and name not in values}
     asked = [plain[name] for name in QUESTIONS if not is_blank(plain.get(name))]
     return values | {"problem": asked[0]} if asked and not question_text(values) else values
+
+
+def with_answers(rows: list[dict[str, Any]], gold_format: str | None, origins: list[str]) -> list[dict[str, Any]]:
+    """Rows of completions, with `solution`, `answers` and `choices` as training gives them to a reward."""
+    flags = ColumnFlags(solution="solution")
+    reading = GoldFormat(gold_format) if gold_format else GoldFormat.surveyed(choice_golds(rows, flags))
+    read = []
+    for origin, values in zip(origins, rows, strict=True):
+        with blamed_on(origin):
+            answers = read_answers(values, find_roles(tuple(values), flags)).in_letters(reading)
+        gold = values.get("solution")
+        if not (isinstance(gold, str) and bare_gold(gold) == answers.gold):  # a text keeps its wrapper
+            gold = answers.gold
+        read.append(values | answers.columns | ({} if gold is None else {"solution": gold}))
+    return read
 
 
 def _require_golds(rows: list[dict[str, Any]], file: str, is_optional: bool) -> None:

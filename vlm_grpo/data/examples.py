@@ -1,6 +1,7 @@
 """Rows as the trainer takes them, with their images decoded on demand."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,9 +16,10 @@ from vlm_grpo.data.layouts.answers import choice_golds, read_gold
 from vlm_grpo.data.layouts.chat import as_turns, read_turn, unmarked
 from vlm_grpo.data.layouts.choice_golds import SURVEYED_ROWS, GoldFormat
 from vlm_grpo.data.layouts.columns import ColumnFlags, LayoutError, columns_found, filled, find_roles
-from vlm_grpo.data.layouts.golds import as_text, is_blank
+from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.layout import Layout
 from vlm_grpo.data.layouts.row_checks import check_limits
+from vlm_grpo.data.meanings import MEANINGS, READ_AS, decide, evidence, form_of
 from vlm_grpo.data.prompts import PromptStyle, build_prompt
 from vlm_grpo.data.rows import OPTIONAL, ORIGIN, Row, blamed_on, is_canonical
 from vlm_grpo.data.video import Video
@@ -32,16 +34,18 @@ IN_MEMORY = Layout(in_memory=True)
 class Examples:
     """A data set as a sequence of `Example`s. It can be pickled, for loader workers."""
 
-    def __init__(self, dataset: Any, style: PromptStyle | None = None) -> None:
+    def __init__(self, dataset: Any, style: PromptStyle | None = None, trained: "Examples | None" = None) -> None:
+        """A validation set is given the rows that are `trained` on, which say what its ambiguous golds mean."""
         self.dataset = _undecoded(dataset) if _is_plain(dataset) else dataset
-        self.style = style or PromptStyle()
+        self.style, self._trained = style or PromptStyle(), trained
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
-        return _read_example(self.dataset[index], index, self.style, self._layout)
+        example = _read_example(self.dataset[index], index, self.style, self._layout)
+        return replace(example, columns=self._with_meaning(example.columns))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
@@ -62,16 +66,31 @@ class Examples:
 
     def reward_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each row's position, and the columns that rewards get, with its origin. No image is opened."""
-        rows = self.dataset
-        if _is_plain(rows) and is_canonical(rows.column_names) and ORIGIN in rows.column_names:
-            yield from enumerate(rows.remove_columns([it for it in ("images", *OPTIONAL) if it in rows.column_names]))
+        if _is_plain(self.dataset) and ORIGIN in self.column_names and is_canonical(self.column_names):
+            media = [name for name in ("images", *OPTIONAL) if name in self.column_names]
+            yield from enumerate(map(self._with_meaning, self.dataset.remove_columns(media)))
             return
-        is_stored = _is_plain(rows) or isinstance(rows, list)  # making every row on demand may take an epoch's time
+        for at, values, row in self._rows():
+            own = {"problem": row.problem, ORIGIN: values.get(ORIGIN) or f"Row {at}"}
+            yield at, self._with_meaning(_reward_columns(values, row) | own)
+
+    def _rows(self) -> Iterator[tuple[int, dict[str, Any], Row]]:
+        is_stored = _is_plain(self.dataset) or isinstance(self.dataset, list)  # to make every row may take an epoch
         for index in range(0, len(self), 1 if is_stored else len(self) // SURVEYED_ROWS + 1):
             with suppress(DataError):  # it is reported where the row is used
-                values = rows[index]
-                own = {ORIGIN: values.get(ORIGIN) or f"Row {index}", "prompt": values.get("prompt")}
-                yield index, _reward_columns(values, self._layout.read(values)) | own
+                yield index, (values := self.dataset[index]), self._layout.read(values)
+
+    def _with_meaning(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """`load_rows` decides for each source. Other rows are surveyed once a gold turns out to be ambiguous."""
+        is_open = READ_AS not in columns and form_of(bare_gold(as_text(columns.get("solution"))) or "") in MEANINGS
+        return columns | {READ_AS: min(self._meanings)} if is_open and any(self._meanings) else columns
+
+    @cached_property
+    def _meanings(self) -> set[str]:
+        if READ_AS in self.column_names or (ORIGIN in self.column_names and self._trained is None):
+            return set(self.column(READ_AS)) if READ_AS in self.column_names else {""}
+        counts = Counter(each for _, _, row in self._rows() for each in evidence(row))
+        return {decide(counts, self._trained._meanings if self._trained else ())}
 
     def column(self, name: str) -> list[Any]:
         """One value per row, with no image decoded. `solution` is each row's gold, whichever column holds it."""

@@ -3,19 +3,25 @@
 import logging
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset
+from datasets.fingerprint import Hasher
 
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.files.sources import Shard, find_shards, split_source
+from vlm_grpo.data.meanings import READ_AS, decide
 from vlm_grpo.data.reading import Reading, Settings
 from vlm_grpo.data.rows import refuse_faults
 from vlm_grpo.data.screening import drop_rows, missing_files, stored_faults, undecodable_rows
 from vlm_grpo.data.store.cache import FAULT, cached_notes, cached_rows
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.terminal import printable
+
+Meanings = dict[str, str]  # for each source, the value of READ_AS
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +37,9 @@ def load_train_set(args: DataArguments) -> Dataset:
     return _screen(scan_train_set(args), args.skip_bad_rows)
 
 
-def load_eval_sets(args: DataArguments) -> dict[str, Dataset]:
-    return {name: _screen(rows, args.skip_bad_rows) for name, rows in scan_eval_sets(args).items()}
+def load_eval_sets(args: DataArguments, trained: Meanings | None = None) -> dict[str, Dataset]:
+    """`trained` is a finished run's `train_meanings`, for `args` that name no training data."""
+    return {name: _screen(rows, args.skip_bad_rows) for name, rows in scan_eval_sets(args, trained=trained).items()}
 
 
 def train_shards(args: DataArguments) -> list[Shard]:
@@ -44,10 +51,16 @@ def train_shards(args: DataArguments) -> list[Shard]:
 
 def scan_train_set(args: DataArguments, warn: bool = True) -> Dataset:
     """Every row, the faulty ones too. Without `warn`, the caller shows the warnings in `cached_notes`."""
-    return _scan(train_shards(args), args, flags_must_apply=True, warn=warn)
+    return _scan(train_shards(args), args, warn, {}, flags_must_apply=True)
 
 
-def scan_eval_sets(args: DataArguments, warn: bool = True) -> dict[str, Dataset]:
+def train_meanings(args: DataArguments) -> Meanings:
+    """What was decided for each training source, which its validation and evaluation follow."""
+    return _meanings(scan_train_set(args, warn=False), {})
+
+
+def scan_eval_sets(args: DataArguments, warn: bool = True, trained: Meanings | None = None) -> dict[str, Dataset]:
+    trained = train_meanings(args) if args.dataset_name and args.eval_dataset_name else trained
     trained_on = {split_source(source)[0] for source in args.dataset_name}
     sets = {}
     for entry in args.eval_dataset_name:
@@ -58,7 +71,7 @@ def scan_eval_sets(args: DataArguments, warn: bool = True) -> dict[str, Dataset]
         shards = find_shards(source, args.dataset_config if shares_source or not trained_on else None, None)
         if shares_source and {file for shard in train_shards(args) for file in shard.files()} & {*shards[0].files()}:
             logger.warning("The validation set %s is read from the same files as the training data.", name)
-        sets[name] = _scan(shards, args, flags_must_apply=not trained_on, warn=warn)
+        sets[name] = _scan(shards, args, warn, trained or {}, flags_must_apply=not trained_on)
     return sets
 
 
@@ -71,7 +84,7 @@ def _name_and_source(entry: str) -> tuple[str, str]:
     return re.sub(r"[^\w.-]+", "_", f"{stem}_{config or ''}").strip("_-.") or "validation", entry
 
 
-def _scan(shards: list[Shard], args: DataArguments, flags_must_apply: bool, warn: bool) -> Dataset:
+def _scan(shards: list[Shard], args: DataArguments, warn: bool, trained: Meanings, flags_must_apply: bool) -> Dataset:
     root = args.image_root and os.path.expanduser(args.image_root)
     if root and not os.path.isdir(root):
         raise ConfigError(f"--image_root {root} is not a folder. Give the one that the image paths start from.")
@@ -81,7 +94,16 @@ def _scan(shards: list[Shard], args: DataArguments, flags_must_apply: bool, warn
         logger.warning(printable(warning))
     if not len(rows):
         raise DataError(f"{', '.join(shard.name for shard in shards[:5])} holds no rows. Check the path and the split.")
-    return rows
+    meanings = _meanings(rows, trained)
+    if not (trained or any(meanings.values())):
+        return rows
+    column = pa.chunked_array(pa.repeat(meanings[source], count) for source, count in cached_notes(rows)["rows"])
+    return rows.add_column(READ_AS, column, new_fingerprint=Hasher.hash((rows._fingerprint, meanings)))
+
+
+def _meanings(rows: Dataset, trained: Meanings) -> Meanings:
+    counts = {source: Counter(each) for source, each in cached_notes(rows)["evidence"].items()}
+    return {source: trained.get(source, decide(counts[source], trained.values())) for source in counts}
 
 
 def _screen(rows: Dataset, skip_bad_rows: bool) -> Dataset:

@@ -7,7 +7,7 @@ from typing import Any
 from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, Part, marked_text, place_media, text_part, unmarked
 from vlm_grpo.data.layouts.columns import cell, columns_found, find_column
 from vlm_grpo.data.layouts.golds import as_text
-from vlm_grpo.data.layouts.names import plain_name
+from vlm_grpo.data.layouts.names import SHOWN_NAMES, plain_name
 from vlm_grpo.data.layouts.options import lists_options, option_lines
 from vlm_grpo.data.rows import Row
 from vlm_grpo.data.video_sampling import VideoSampling
@@ -28,6 +28,7 @@ class PromptStyle:
     question_template: str | None = None
     show_options: bool = True
     video: VideoSampling = VideoSampling()
+    show_context: bool = True
 
     def __post_init__(self) -> None:
         template = self.question_template
@@ -55,6 +56,7 @@ class PromptFlags:
         on_resume=RESCORES,
     )
     show_options: bool = flag(True, "List a multiple-choice row's options after its question.", on_resume=RESCORES)
+    show_context: bool = flag(True, "Put a row's hint, context or passage before its question.", on_resume=RESCORES)
     video_fps: float = flag(VideoSampling.fps, "Frames sampled per second of video.", on_resume=RESCORES)
     max_frames: int = flag(
         VideoSampling.max_frames, "The most frames per video. A longer one is sampled more thinly.", on_resume=RESCORES
@@ -71,7 +73,7 @@ class PromptFlags:
     @property
     def prompt_style(self) -> PromptStyle:
         video = VideoSampling(self.video_fps, self.max_frames, self.video_total_pixels, self.frame_list_fps)
-        return PromptStyle(self.system_prompt, self.question_template, self.show_options, video)
+        return PromptStyle(self.system_prompt, self.question_template, self.show_options, video, self.show_context)
 
 
 @dataclass(kw_only=True)
@@ -104,6 +106,12 @@ def shown_options(row: Row) -> str:
     """The lines that follow the question, if it does not list its options itself."""
     choices = _choices(row)
     return "\n" + option_lines(choices) if choices and not lists_options(row.problem, choices) else ""
+
+
+def _context(row: Row, placed: set[str]) -> str:
+    cells = {plain_name(name): value for name, value in row.extras.items() if isinstance(value, str)}
+    texts = dict.fromkeys(cells[name].strip() for name in SHOWN_NAMES if name in cells and name not in placed)
+    return "".join(f"{text}\n" for text in texts if text != "nan" and text not in row.problem)
 
 
 def _choices(row: Row) -> list[str]:
@@ -151,6 +159,8 @@ def build_prompt(row: Row, style: PromptStyle) -> list[Message] | str:
     before, after = (_with_columns(side, row) for side in (template or SLOT).split(SLOT))
     slots = COLUMN_SLOT.findall(template or "")
     places_options = any(map(_is_options_slot, slots)) or {"A", "B"} <= set(slots)
+    if style.show_context and row.prompt is None:
+        before += _context(row, set(map(plain_name, slots)))
     turns = row_turns(row, shown_options(row) if style.show_options and not places_options else "")
     if isinstance(turns, str):
         if not style.system_prompt:

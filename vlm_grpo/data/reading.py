@@ -1,5 +1,6 @@
 """The rows of some shards in the canonical layout, each with its origin and what is wrong with it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -14,18 +15,20 @@ from vlm_grpo.data.layouts.columns import (
     NONE,
     ColumnFlags,
     LayoutError,
+    Roles,
     columns_found,
     filled,
     find_column,
     find_roles,
     flag_name,
 )
-from vlm_grpo.data.layouts.layout import Layout, question_cells
+from vlm_grpo.data.layouts.golds import as_text
+from vlm_grpo.data.layouts.layout import Layout
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults, embedded_bytes, row_texts
-from vlm_grpo.data.layouts.video_columns import video_cells
-from vlm_grpo.data.layouts.video_refs import looks_like_video
+from vlm_grpo.data.layouts.unread import refuse_unread_options
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
+from vlm_grpo.data.meanings import evidence
 from vlm_grpo.data.rows import RawRow, Row, blamed_on, is_canonical
 from vlm_grpo.errors import DataError
 
@@ -57,9 +60,8 @@ class Reading:
 
     def __init__(self, shards: list[Shard], settings: Settings) -> None:
         self.shards, self.settings = shards, settings
-        self.notes: dict[str, Any] = {"warnings": [shard.warning for shard in shards if shard.warning], "columns": {}}
-        named = settings.flags.columns().items()
-        self._named = [(f"--{flag_name(role)}", name) for role, names in named for name in names]
+        self.notes: dict[str, Any] = {"warnings": [], "columns": {}, "evidence": {}, "rows": []}
+        self._named = {name: role for role, names in settings.flags.columns().items() for name in names}
 
     def __iter__(self) -> Iterator[ReadRow]:
         self._check_flags()
@@ -67,41 +69,45 @@ class Reading:
             yield from self._read_shard(shard)
 
     def _raw_rows(self, shard: Shard) -> Iterator[RawRow]:
-        named, warnings = frozenset(plain_name(name) for _, name in self._named), self.notes["warnings"]
+        named, warnings = frozenset(map(plain_name, self._named)), self.notes["warnings"]
         with reading(shard.name):
             yield from shard.rows(named, self.settings.encoding, lambda text: warnings.append(f"{shard.name} {text}"))
 
     def _check_flags(self) -> None:
-        missing = self._named if self.settings.flags_must_apply else []
+        missing = list(self._named) if self.settings.flags_must_apply else []
         for shard in self.shards:
-            if not missing:
-                return
-            columns = _first_rows(self._raw_rows(shard))[1]
-            missing = [(flag, name) for flag, name in missing if not find_column(name, columns)]
-        if missing:
-            flag, name = missing[0]
-            raise DataError(f"{flag} {name}: {shard.name} has no such column. {columns_found(columns)}")
+            columns = _first_rows(self._raw_rows(shard))[1] if missing else ()
+            missing = [name for name in missing if not find_column(name, columns)]
+        for name in missing:
+            flag = flag_name(self._named[name])
+            raise DataError(f"--{flag} {name}: {shard.name} has no such column. {columns_found(columns)}")
 
     def _read_shard(self, shard: Shard) -> Iterator[ReadRow]:
         rest = self._raw_rows(shard)
         first, columns = _first_rows(rest)
         flags = self.settings.flags.for_columns(columns)
         roles = find_roles(columns, flags)
+        texts = [as_text(next(iter(filled(raw.values, roles.solution).values()), None)) or "" for raw in first]
         with blamed_on(shard.name):
             needs_gold = bool(columns) and _check_columns(columns, flags)
+            if needs_gold and not any((roles.options, roles.option_series, roles.answers, flags.options)):
+                refuse_unread_options([raw.values for raw in first], texts)
         folders = tuple(filter(None, (self.settings.image_root, shard.folder)))
         gold_format = GoldFormat(self.settings.gold_format)
+        is_table = isinstance(shard.content, Path) and file_format(shard.content) in (*TABLE, *WORKBOOK, ".txt")
         if (roles.options or roles.option_series) and not gold_format.given:
             golds = choice_golds((raw.values for raw in self._raw_rows(shard)), flags)
-            is_table = isinstance(shard.content, Path) and file_format(shard.content) in (*TABLE, *WORKBOOK, ".txt")
             gold_format = GoldFormat.surveyed(golds, has_types=not is_table)
         has_images = bool(roles.image or roles.image_series or flags.image_pattern)
         has_videos = bool(flags.video_pattern) or any(filled(raw.values, roles.video) for raw in first)
-        layout = Layout(flags, folders, has_images, has_videos, gold_format)
-        self.notes["columns"][shard.name] = _roles_played([raw.values for raw in first], columns, flags)
+        layout = Layout(flags, folders, has_images, has_videos, gold_format, is_table, set(texts) == {"0", "1"})
+        self.notes["columns"][shard.name] = _roles_played([raw.values for raw in first], roles, flags)
+        counts, number = self.notes["evidence"].setdefault(shard.source, Counter()), -1
         for number, raw in enumerate(chain(first, rest)):
             origin = f"Row {number} of {shard.name}" + (f", line {raw.line}" if raw.line else "")
-            yield _read_row(raw, layout, origin, needs_gold)
+            yield (read := _read_row(raw, layout, origin, needs_gold))
+            counts.update(evidence(read.row))
+        self.notes["rows"].append((shard.source, number + 1))
 
 
 def _first_rows(rows: Iterator[RawRow]) -> tuple[list[RawRow], tuple[str, ...]]:
@@ -123,30 +129,24 @@ def _weigh(value: object, depth: int = 4) -> int:
     return 8
 
 
-def _roles_played(rows: list[dict[str, Any]], columns: tuple[str, ...], flags: ColumnFlags) -> dict[str, list[str]]:
+def _roles_played(rows: list[dict[str, Any]], roles: Roles, flags: ColumnFlags) -> dict[str, list[str]]:
     """For `check`: the columns that play each role in any of these rows."""
-    played: dict[str, dict[str, None]] = {}
-    for values in rows:
-        roles = find_roles(tuple(values), flags)
-        pictured = filled(values, roles.image)
-        filmed = [name for name, value in pictured.items() if looks_like_video(value)]
-        images = [name for name in (*pictured, *roles.image_series) if name not in filmed]
-        found = {
-            "images": flags.columns()["image_pattern"] or images,
-            "videos": flags.columns()["video_pattern"] or [*video_cells(values, roles, bool(images))] or filmed,
-            "options": filled(values, roles.options) or roles.option_series,
-            "gold": filled(values, roles.solution),
-            "accepted answers": filled(values, roles.answers),
-            "worked answer": filled(values, roles.worked),
-            "earlier turns": filled(values, roles.system) | filled(values, roles.history),
-        }
-        asked: dict[str, Any] = dict([question_cells(values, roles)])
-        if asked.get("conversation") and not (found["gold"] or found["accepted answers"] or flags.solution == NONE):
-            found["gold"] = ["the last assistant turn"]
-        for role, names in (asked | found).items():
-            played.setdefault(role, {}).update(dict.fromkeys(names))
-    other = [column for column in columns if not any(column in names for names in played.values())]
-    return {role: list(names) for role, names in played.items() if names} | ({"other": other} if other else {})
+
+    def filled_in(*role: tuple[str, ...]) -> list[str]:
+        return list(dict.fromkeys(column for values in rows for column in filled(values, role)))
+
+    played = {
+        "question": filled_in(*roles.prompt, *roles.conversation, *roles.problem),
+        "images": flags.columns()["image_pattern"] or [*filled_in(*roles.image), *roles.image_series],
+        "videos": flags.columns()["video_pattern"] or filled_in(*roles.video),
+        "options": filled_in(*roles.options) or [*roles.option_series],
+        "gold": filled_in(*roles.solution),
+        "accepted answers": filled_in(*roles.answers),
+        "worked answer": filled_in(*roles.worked),
+        "earlier turns": filled_in(*roles.system) + filled_in(*roles.history),
+    }
+    played["other"] = [it for it in dict.fromkeys(chain(*rows)) if it not in chain(*played.values())]
+    return {role: columns for role, columns in played.items() if columns}
 
 
 def _check_columns(columns: tuple[str, ...], flags: ColumnFlags) -> bool:

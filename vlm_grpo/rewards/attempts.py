@@ -1,12 +1,13 @@
 """TRL's keyword arguments, turned into one record per completion."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
 
 from vlm_grpo.data.layouts.golds import as_value, is_blank
-from vlm_grpo.data.layouts.options import parse_options
+from vlm_grpo.data.layouts.options import KIND, options_in, parse_options
 from vlm_grpo.errors import DataError
 
 
@@ -51,6 +52,18 @@ def read_choices(columns: dict[str, Any]) -> tuple[str, ...]:
             if not is_blank(value := as_value(columns.get(name))):
                 return tuple(parse_options(name, value).values())
     return ()
+
+
+def row_choices(columns: dict[str, Any], gold: str) -> tuple[str, ...]:
+    """The row's options, or else those that its question lists, with their labels, if the gold names one of them."""
+    if choices := read_choices(columns):
+        return choices
+    options = options_in(question_text(columns))
+    label = re.match(rf"(?:(?i:the answer is):? )?(?:{KIND} )?\(?(\w)(?:$|[).:,](?!\d))", gold)
+    texts = [text.casefold().rstrip(" .") for text in options.values()]
+    # Beside numbered statements, a bare number may as well be a value.
+    is_named = (label and label[1].upper() in options and not gold.isdigit()) or gold.casefold() in texts
+    return tuple(f"{label}. {text}" for label, text in options.items()) if is_named else ()
 
 
 def question_text(columns: dict[str, Any]) -> str:

@@ -19,6 +19,9 @@ class RewardFlags:
         between(-1e15, 1e15),
         RESCORES,
     )
+    golds_as_written: bool = flag(
+        False, "Do not stop at references that could mean two things: grade them as they are.", on_resume=HARMLESS
+    )
     reward_deadline: float = flag(
         900.0,
         "Seconds that your own reward may take on one batch before the run saves and stops. 0 is no limit.",

@@ -1,19 +1,22 @@
 """How a run's graders read each of its golds, so that those that will not grade as meant are found before it starts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from tqdm import tqdm
 
+from vlm_grpo.data.meanings import READ_AS, meaning
 from vlm_grpo.data.rows import ORIGIN
 from vlm_grpo.records import Example
 from vlm_grpo.rewards.functions import AnswerReward
 from vlm_grpo.rewards.graders.accuracy import gold_doubt, gold_fault, named_grader
 from vlm_grpo.rewards.graders.coordinates import Corners, gold_frame, original_size
 from vlm_grpo.rewards.graders.table import GRADERS, Task
+from vlm_grpo.rewards.judge.reward import JudgeReward
 from vlm_grpo.rewards.registry import RewardFunction, bound_keywords, built_in
 from vlm_grpo.rewards.workers.grading import Golds, read_golds, right_threshold, row_grader
 
@@ -26,6 +29,10 @@ COORDINATE_FLAGS = (
     "Say what its numbers mean with --gold_box_convention (original, thousandths or fractions) and --gold_box_format "
     "(xyxy or xywh)"
 )
+BOX_OR_LIST = (
+    "may be a box, or a list in which every number must be exact. Pass --reward_funcs with `iou` (one box), "
+    "`detection` (several) or `math` (a list)"
+)
 
 
 @dataclass
@@ -36,12 +43,14 @@ class Review:
     doubts: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the rows that have each
     graded: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # the golds, by how
     fitting_boxes: list[bool] = field(default_factory=list)  # for each row with boxes or points on an image
+    may_be_boxes: list[str] = field(default_factory=list)  # the rows whose gold is read as a list
     without_convention: set[str] = field(default_factory=set)  # rewards that need the model's coordinates
 
     def doubt_messages(self) -> list[str]:
         """Each doubt once, with its first row."""
         return [
-            f"{first} {doubt}{f'. That is so in {len(more) + 1:,} rows' * bool(more)}."
+            f"{first} {doubt}{f'. That is so in {len(more) + 1:,} rows' * bool(more)}. To grade it as it is, pass "
+            "--golds_as_written."
             for doubt, (first, *more) in self.doubts.items()
         ]
 
@@ -58,37 +67,42 @@ class GoldReaders:
     def __init__(self, funcs: Mapping[str, RewardFunction], flags: Columns) -> None:
         self._funcs, self._flags = funcs, flags
         ours = {name: built_in(func) for name, func in funcs.items()}
-        self._kinds = {name: func.__name__ for name, func in ours.items() if isinstance(func, AnswerReward)}
+        self._has_judge = any(isinstance(func, JudgeReward) for func in ours.values())  # which reads any gold
+        self._needs_golds = all(ours.values())  # a row with none may be meant for a user's reward
+        self.kinds = {name: func.__name__ for name, func in ours.items() if isinstance(func, AnswerReward)}
 
     def review(self, examples: Any, needs_golds: bool = True) -> Review:
         """Of every row in a sequence of `Example`s. Without `needs_golds`, a row may have no gold."""
-        review, rows = Review(), _gold_rows(examples if self._kinds else [])
+        review, rows = Review(), _gold_rows(examples if self.kinds else [])
         while batch := dict(islice(rows, AT_ONCE)):
-            seen = {name: [self._as_seen(name, row) for row in batch.values()] for name in self._kinds}
-            golds = {name: read_golds(kind, seen[name]) for name, kind in self._kinds.items()}
+            seen = {name: [self._as_seen(name, row) for row in batch.values()] for name in self.kinds}
+            golds = {name: read_golds(kind, seen[name]) for name, kind in self.kinds.items()}
             for at, (index, row) in enumerate(batch.items()):
-                readers = [name for name in self._kinds if golds[name][at].readable]
+                readers = [name for name in self.kinds if golds[name][at].readable]
                 for name in readers:
-                    _review_row(review, examples, index, self._kinds[name], seen[name][at], golds[name][at])
-                if not readers and (needs_golds or row.get("solution") is not None):
+                    _review_row(review, examples, index, self.kinds[name], seen[name][at], golds[name][at])
+                must_be_read = row.get("solution") is not None or (needs_golds and self._needs_golds)
+                if must_be_read and not (readers or self._has_judge):
                     what = "can read no gold" + f" in {row.get('solution')!r:.80}" * (row.get("solution") is not None)
                     review.bad[index] = (
-                        f"{row[ORIGIN]}: the reward {' or '.join(f'`{name}`' for name in self._kinds)} {what}. Correct "
+                        f"{row[ORIGIN]}: the reward {' or '.join(f'`{name}`' for name in self.kinds)} {what}. Correct "
                         "it, name another column with --solution_column, or choose --reward_funcs that read it."
                     )
+        if len(review.may_be_boxes) > len(examples) / 2:
+            review.doubts[BOX_OR_LIST] = review.may_be_boxes
         if len(review.fitting_boxes) >= MANY_BOXES and sum(review.fitting_boxes) < len(review.fitting_boxes) / 2:
             review.doubts[f"do not fit their images, so the others are wrong too. {COORDINATE_FLAGS}"] = ["Most golds"]
-        return review
+        return replace(review, doubts=defaultdict(list)) if self._flags["golds_as_written"] else review
 
     def right_threshold(self, name: str | None, example: Example) -> float:
-        if name is None or name not in self._kinds:
+        if name is None or name not in self.kinds:
             return 1.0
-        return right_threshold(self._kinds[name], self._as_seen(name, gold_columns(example)))
+        return right_threshold(self.kinds[name], self._as_seen(name, gold_columns(example)))
 
     def without_convention(self, examples: Sequence[Example]) -> set[str]:
         """The rewards that would have to guess the coordinates of boxes on these rows' images."""
         rows = [gold_columns(example) for example in examples if example.images]
-        seen = ((name, kind, self._as_seen(name, row)) for name, kind in self._kinds.items() for row in rows)
+        seen = ((name, kind, self._as_seen(name, row)) for name, kind in self.kinds.items() for row in rows)
         return {name for name, kind, row in seen if _guesses_coordinates(row_grader(kind, row), row)}
 
     def _as_seen(self, name: str, row: Columns) -> Columns:
@@ -109,11 +123,18 @@ def _gold_rows(examples: Any) -> Iterator[tuple[int, Columns]]:
 
 def _review_row(review: Review, examples: Any, index: int, reward: str, row: Columns, golds: Golds) -> None:
     first, which = golds.readable[0], f"{row[ORIGIN]}: the gold {row.get('solution')!r:.80}"
-    review.graded[f"Graded by `{first.grader}`"].append(row.get("solution"))
+    was_guessed = reward == "accuracy" and not named_grader(row)
+    meant = meaning(first.gold, row.get(READ_AS)) if was_guessed and first.grader != "choice" else None
+    meant = "boxes" if meant and "frame" in GRADERS[first.grader].takes else meant
+    if first.grader == "text" and len(first.gold.split()) > 12:
+        meant = "long texts that an answer must repeat word for word (`judge` and `edit_distance` ask less)"
+    review.graded[f"Graded by `{first.grader}`" + f", as {meant}" * bool(meant)].append(row.get("solution"))
+    if meant == "lists" and not re.search(r"-|\b(?:19|20)\d\d\b", first.gold) and (images := examples[index].images):
+        review.may_be_boxes.append("{}, on its {} x {} image,".format(which, *images[0].size))
     faults = [gold_fault(task.gold, task.grader) for task in golds.readable]
     if all(faults):  # one odd gold among several accepted answers does no harm
         review.bad[index] = f"{which} will not grade as meant: {faults[0]}."
-    if doubt := gold_doubt(first, row, reward == "accuracy" and not named_grader(row), lambda: examples[index]):
+    if doubt := gold_doubt(first, row, was_guessed, lambda: examples[index]):
         review.doubts[doubt].append(which)
     boxes = [task for task in golds.readable if "frame" in GRADERS[task.grader].takes]
     if boxes and (size := original_size({"images": examples[index].images} | row)):

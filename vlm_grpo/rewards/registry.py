@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +13,7 @@ from typing import Any
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.rewards import functions
-from vlm_grpo.rewards.episodes import ZoomReward
-from vlm_grpo.rewards.functions import BuiltIn, FormReward
+from vlm_grpo.rewards.functions import BuiltIn
 
 RewardFunction = Callable[..., Any]
 Reward = str | RewardFunction
@@ -76,14 +75,6 @@ def built_in(func: Any) -> BuiltIn | None:
 
 def bound_keywords(func: RewardFunction) -> dict[str, Any]:
     return func.keywords if isinstance(func, partial) else {}
-
-
-def known_accuracy(funcs: Mapping[str, RewardFunction]) -> str | None:
-    """The reward that says whether an answer is right: our first grader, or else the only one that could."""
-    possible = [name for name, func in funcs.items() if not isinstance(built_in(func), FormReward | ZoomReward)]
-    ours = [name for name in possible if built_in(funcs[name])]
-    called_so = [name for name in possible if name in ("accuracy", "accuracy_reward")]
-    return next(iter(ours + called_so + possible * (len(possible) == 1)), None)
 
 
 def _name(func: Any) -> str:

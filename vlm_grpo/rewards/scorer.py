@@ -13,18 +13,11 @@ from vlm_grpo.records import Group, ScoredGroup
 from vlm_grpo.rewards.calling import RewardCall, call_rewards, limited, unlogged
 from vlm_grpo.rewards.episodes import IS_RIGHT, ZoomReward, episode_columns, last_text
 from vlm_grpo.rewards.flags import RewardFlags
-from vlm_grpo.rewards.golds import GoldReaders, gold_columns
+from vlm_grpo.rewards.functions import FormReward
+from vlm_grpo.rewards.golds import GoldReaders, Review, gold_columns
 from vlm_grpo.rewards.graders.coordinates import CONVENTIONS
 from vlm_grpo.rewards.judge.reward import JudgeReward, judge_flags, judge_server
-from vlm_grpo.rewards.registry import (
-    Reward,
-    RewardFunction,
-    bound_keywords,
-    built_in,
-    known_accuracy,
-    named_functions,
-    resolve_rewards,
-)
+from vlm_grpo.rewards.registry import Reward, RewardFunction, bound_keywords, built_in, named_functions, resolve_rewards
 from vlm_grpo.terminal import printable
 
 PATIENCE_AT_START, PATIENCE = 16, 256  # groups in a row with no reward at all, after which a run stops
@@ -62,7 +55,6 @@ class Scorer:
         self._bonuses = zooms if self.accuracy_name and self.accuracy_name not in zooms else []
         self._unrewarded: Counter[str | None] = Counter()  # groups in a row, for each reward; under None, for all
         self._patience = PATIENCE_AT_START
-        self._warned: set[str] = set()
 
     def require_accuracy(self, needed_by: str) -> str:
         if self.accuracy_name is None:
@@ -153,17 +145,23 @@ class Scorer:
             rewards |= call_rewards(bonuses, batch, self.flags.reward_deadline)
         return {name: rewards[name] for name in self.funcs}
 
-    def check_golds(self, examples: Any, box_convention: str | None = "original") -> None:
-        """Before a run, refuse `Example`s with a gold that will not grade as meant, and a judge that is not there."""
-        if self.weights and not any(self.weights):
-            self._warn_once("Every reward weight is 0, so the rewards teach the model nothing. Check reward_weights.")
+    def check_golds(self, examples: Any, box_convention: str | None = "original", skip: bool = False) -> Review:
+        """Before a run, refuse `Example`s with a gold that will not grade as meant, and a judge that is not there.
+
+        With `skip`, the caller drops the result's `bad` rows.
+        """
         self.connect_judges()
         review = self.golds.review(examples)
+        if self.accuracy_name in self.golds.kinds and len(examples) and not (review.graded or review.bad):
+            raise DataError(
+                f"`{self.accuracy_name}` can read no gold at all. Name their column with --solution_column."
+            )
         if doubts := review.doubt_messages():
             raise DataError("\n".join(doubts))
-        refuse_faults(review.bad, len(examples))
+        refuse_faults({} if skip else review.bad, len(examples))
         if box_convention is None:
             self._refuse_boxes(review.without_convention)
+        return review
 
     def _refuse_boxes(self, rewards: Collection[str]) -> None:
         if rewards and self.flags.box_convention is None:
@@ -181,6 +179,8 @@ class Scorer:
         for group in groups if self.funcs else ():
             for name, values in [*group.rewards.items(), (None, group.totals)]:
                 self._unrewarded[name] = self._unrewarded[name] + 1 if set(values) == {None} else 0
+                if name and self._unrewarded[name] == PATIENCE_AT_START:
+                    logger.warning(printable(f"The reward `{name}` was None for {PATIENCE_AT_START} prompts in a row."))
             self._patience = self._patience if self._unrewarded[None] else PATIENCE
         in_a_row = self._unrewarded[None]
         if in_a_row >= self._patience and in_a_row > len(groups):
@@ -189,25 +189,18 @@ class Scorer:
                 f"{groups[-1].example.origin}{', or the judge failed' * bool(self._judges)}, so the model is learning "
                 "nothing. Check the golds with `vlm-grpo check`, and what your rewards return with `vlm-grpo score`."
             )
-        for name in self.funcs:
-            if self._unrewarded[name] >= PATIENCE_AT_START or in_a_row >= len(groups) > 0:
-                self._warn_once(
-                    f"The reward `{name}` is returning None for whole batches, which teaches the model nothing. Check "
-                    "the golds with `vlm-grpo check`, and the reward with `vlm-grpo score`."
-                )
 
     def _threshold(self, group: Group) -> float:
         given = self.flags.right_threshold
         return self.golds.right_threshold(self.accuracy_name, group.example) if given is None else given
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(printable(message))
-
     def _choose_accuracy(self) -> str | None:
+        """By default our first grader, or else the only reward that could say whether an answer is right."""
         if (chosen := self.flags.accuracy_reward) is None:
-            return known_accuracy(self.funcs)
+            possible = [it for it in self.funcs if not isinstance(built_in(self.funcs[it]), FormReward | ZoomReward)]
+            ours = [name for name in possible if built_in(self.funcs[name])]
+            called_so = [name for name in possible if name in ("accuracy", "accuracy_reward")]
+            return next(iter(ours + called_so + possible * (len(possible) == 1)), None)
         if (name := chosen.rpartition(":")[2]) not in self.funcs:
             raise ConfigError(
                 f"accuracy_reward is {chosen!r}, which is not one of the rewards: {', '.join(self.funcs)}."

@@ -1,4 +1,5 @@
 import datasets
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -21,7 +22,7 @@ def shard(path, *answers):
 def test_a_folder_of_shards_is_read_by_split_and_in_order(tmp_path):
     for name, answers in {"train-00001": "c", "train-00000": "ab", "test-00000": "t", "hard_set": "h"}.items():
         shard(tmp_path / "data" / f"{name}.parquet", *answers)
-    assert golds(tmp_path) == golds(f"{tmp_path}/data/train-*.parquet") == ["a", "b", "c"]
+    assert golds(f"{tmp_path}@train") == golds(f"{tmp_path}/data/train-*.parquet") == ["a", "b", "c"]
     assert golds(f"{tmp_path}@test") == golds(tmp_path, split="test") == ["t"]
     assert golds(f"{tmp_path}@hard_set") == ["h"]
     with pytest.raises(DataError, match="no dev split. Splits found: test, train"):
@@ -90,6 +91,11 @@ def test_an_extra_column_may_change_type_after_many_rows(tmp_path):
     assert [(examples[at].columns["id"], examples[at].columns["w"]) for at in (0, -1)] == [(1, 1), ("x", 0.5)]
 
 
+def test_an_integer_beyond_64_bits_keeps_its_digits(tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", [{"problem": "Q", "solution": "1", "n": n} for n in (10**30, 7)])
+    assert [row.columns["n"] for row in read(path)] == [str(10**30), 7]
+
+
 def test_validation_sets_are_named_and_may_have_another_layout(tmp_path):
     train = jsonl(tmp_path / "train.jsonl", [{"ask": "Q", "key": "1"}])
     held_out = jsonl(tmp_path / "held.jsonl", questions("2"))
@@ -105,13 +111,34 @@ def test_a_path_with_odd_characters_is_taken_whole(tmp_path):
     assert read(jsonl(tmp_path / "v@2:[a]" / "题目@1.jsonl", questions("1")))[0].solution == "1"
 
 
+def sheets(folder, *names):
+    for name in names:
+        if name.endswith(".xlsx"):
+            book = openpyxl.Workbook()
+            for row in (["question", "answer"], ["Q", name]):
+                book.active.append(row)
+            book.save(folder / name)
+        elif name.endswith(".jsonl"):
+            jsonl(folder / name, questions(name))
+        else:
+            (folder / name).write_text(f"question,answer\nQ,{name}\n")
+    return folder
+
+
 @pytest.mark.parametrize(
-    ("used", "skipped"),
-    [("part1.csv", "part2.xlsx"), ("part1.csv", "part2.ods"), ("train.csv", "more.csv"), ("metadata.csv", "more.csv")],
+    "names",
+    [("a.csv", "b.xlsx"), ("a.csv", "b.jsonl"), ("metadata.csv", "more.csv"), ("train.jsonl", "train_more.xlsx")],
 )
-def test_a_file_that_is_not_read_from_a_folder_is_named(tmp_path, caplog, used, skipped):
-    for name in (used, "test.csv") if used == "train.csv" else (used,):
-        (tmp_path / name).write_text("question,answer\nQ,1\n")
-    assert golds(tmp_path) == ["1"] and not caplog.text
-    (tmp_path / skipped).touch()
-    assert golds(tmp_path) == ["1"] and f"are not read: {tmp_path / skipped}. " in caplog.text
+def test_every_file_of_the_split_is_read(tmp_path, names):
+    assert golds(sheets(tmp_path, *names)) == list(names)
+
+
+@pytest.mark.parametrize("names", [("a.csv", "a.xlsx"), ("train.csv", "all.csv"), ("a.csv", "b.ods")])
+def test_a_file_that_may_be_a_copy_or_cannot_be_read_is_not_passed_over(tmp_path, names):
+    with pytest.raises(DataError, match=names[1]):
+        golds(sheets(tmp_path, *names))
+
+
+def test_a_file_with_no_questions_beside_the_data_is_left_alone(tmp_path):
+    (tmp_path / "settings.json").write_text('{"version": 2}')
+    assert golds(sheets(tmp_path, "train.csv", "test.csv")) == ["train.csv"]

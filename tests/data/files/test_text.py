@@ -185,7 +185,7 @@ def test_the_encoding_flag_overrides_the_guess(save, caplog):
 
 
 def test_guessing_takes_less_memory_than_the_file(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "EVIDENCE_BYTES", 2**17)
+    monkeypatch.setattr(text_files, "EVIDENCE", 2**17)
     save("small.csv", "Où?,1\n" * 9)
     save("a.csv", "Où?,1\n" * 2**20)
     text_files.guess_encoding(tmp_path / "small.csv", print)  # loads chardet's models

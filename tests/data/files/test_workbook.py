@@ -37,7 +37,7 @@ def test_cells_read_as_they_are_shown_but_are_never_rounded(book, tmp_path):
         "NA": (" NA ", "@"),
     }
     for value, shown_as in cells.values():
-        book.active.append([None, None, "Q", value])
+        book.active.append([None, "[]", "Q", value])
         book.active.cell(book.active.max_row, 4).number_format = shown_as
     assert [row[1] for row in brief(saved(book, tmp_path))] == list(cells)
 
@@ -66,7 +66,7 @@ def test_an_error_cell_is_a_fault_of_its_row(book, tmp_path):
 
 
 def test_a_sheet_must_be_named_only_where_several_hold_questions(book, tmp_path):
-    book.active.append([None, None, "Q", 1])
+    book.active.append([None, "[]", "Q", 1])
     book.create_sheet("Notes", 0).append(["Read", "me"])
     assert brief(saved(book, tmp_path)) == [("Q", "1", [])]
     for row in (["question", "answer"], ["R", 2]):

@@ -2,8 +2,8 @@ import pytest
 from datasets import Dataset
 
 from tests.data.samples import jsonl, read, shown
+from vlm_grpo.cli.score import with_answers
 from vlm_grpo.data import Examples, PromptStyle, load_rows, read_example, write_parquet
-from vlm_grpo.data.layouts.answers import with_answers
 from vlm_grpo.data.layouts.golds import WrittenFloat
 from vlm_grpo.errors import DataError
 
@@ -25,6 +25,8 @@ def text(example):
     [
         {"choices": COLOURS},
         {"options": str(COLOURS)},
+        {"candidates": COLOURS},
+        dict(zip(["a0", "a1", "a2"], COLOURS, strict=True)),
         {"Options": "['red' 'sky blue'\n 'green']"},
         {"options": "red | sky blue | green"},
         {"option": "A. red; B. sky blue; C. green"},
@@ -180,7 +182,7 @@ def test_rows_of_completions_get_the_same_columns():
         {"completion": "x", "solution": 0, "A": "up", "B": "down"},
         {"completion": "x", "answers": ["a", "b", "b"]},
     ]
-    read = with_answers(rows)
+    read = with_answers(rows, None, ["Row"] * 4)
     assert [row["solution"] for row in read] == ["1.50", "<answer>2</answer>", "A", "b"]
     assert (read[2]["choices"], read[3]["answers"]) == (["up", "down"], ["a", "b", "b"])
 
@@ -197,6 +199,46 @@ def test_the_template_can_use_any_column_and_nothing_else(write):
     assert (
         text(read(write(row), style)[0]) == f"{{question}} {{column:answer}}|{LISTED}|cm \\boxed{{answer}} {{solution}}"
     )
-    assert text(read(write(row), PromptStyle("", "{question}\n{column:choices}"))[0]) == LISTED
+    assert text(read(write(row), PromptStyle("", "{question}\n{column:choices}", show_context=False))[0]) == LISTED
     with pytest.raises(DataError, match="{column:hnt}, but there is no such column. Columns found: .*Hint"):
         read(write(row), PromptStyle("", "{question}{column:hnt}"))
+
+
+@pytest.mark.parametrize("golds", [["red", "green"], ["A", "C"]])
+def test_options_under_an_unknown_name_are_refused_until_a_flag_names_them(write, golds):
+    path = write(*({"picks": COLOURS, "answer": gold} for gold in golds))
+    with pytest.raises(DataError, match="--options_column picks, --answers_column picks"):
+        read(path)
+    assert [text(read(path, options_column=name)[0]) for name in ("picks", "none")] == [LISTED, "Why?"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "accepted"),
+    [
+        ({"Is it red?": 1, "In the chart, does it rise?": "0", "How many?": 2}, [["1", "yes"], ["0", "no"], None]),
+        ({"The cat is asleep.": "1", "The dog is awake.": "0"}, [["1", "yes"], ["0", "no"]]),
+        ({"How many cats are there?": 1, "What is 1 - 1?": 0}, [None, None]),
+        ({"There are some cats. Give their number.": 1, "And dogs?": 2}, [None, None]),
+    ],
+)
+def test_one_and_zero_also_stand_for_yes_and_no(write, rows, accepted):
+    examples = read(write(*({"question": question, "answer": gold} for question, gold in rows.items())))
+    assert [example.columns.get("answers") for example in examples] == accepted
+
+
+def test_answers_that_are_joined_in_a_cell_are_split_or_refused(write):
+    cells = {"NYC | New York": ["NYC", "New York"], "|x|": ["|x|"], "P(A|B)": ["P(A|B)"], "1,234": ["1,234"]}
+    assert [row.columns["answers"] for row in read(write(*({"answers": it} for it in cells)))] == list(cells.values())
+    with pytest.raises(DataError, match="could be one answer or several.*--answers_column answers"):
+        read(path := write({"answers": "LA; Los Angeles"}, {"answers": "Paris, France"}))
+    found = [row.columns["answers"] for row in read(path, answers_column="answers")]
+    assert found == [["LA", "Los Angeles"], ["Paris, France"]]
+
+
+def test_a_hint_and_an_input_reach_the_prompt_once(write, tmp_path):
+    path = write({"hint": "Look up.", "answer": "A"}, {"hint": "", "answer": "A"}, {"hint": "Why", "answer": "A"})
+    assert list(map(text, read(path))) == ["Look up.\nWhy?", "Why?", "Why?"]
+    assert text(read(path, PromptStyle("", "{question} {column:hint}"))[0]) == "Why? Look up."
+    assert text(read(path, PromptStyle("", "", show_context=False))[0]) == "Why?"
+    alpaca = jsonl(tmp_path / "a.jsonl", [{"instruction": "Add.", "input": "2 and 3", "output": "5"}])
+    assert text(read(alpaca)[0]) == "Add.\n2 and 3"

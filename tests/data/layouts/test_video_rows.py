@@ -17,6 +17,7 @@ from vlm_grpo.data.media_counts import most_videos
 from vlm_grpo.data.store import parquet
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError, DataError
+from vlm_grpo.rewards import Scorer
 
 FRAMES = [f"{number}.png" for number in range(4)]
 ANSWER = {"role": "assistant", "content": "7"}
@@ -177,6 +178,30 @@ def test_a_row_about_a_video_that_was_not_found_is_refused_until_a_flag_settles_
 def test_an_id_beside_a_frame_and_the_html_tag_are_no_video(write):
     rows = {"video_id": "a", "image": "a.png"}, {"problem": "Explain HTML's <video>"}, {"problem": "The <video> tag?"}
     assert [len(example.videos) for example in read(write(*(PLAIN | row for row in rows)))] == [0, 0, 0]
+
+
+def test_times_beside_a_video_are_refused_unless_they_are_a_label(write):
+    for times in ({"start": 1, "end": 2.5}, {"Start Time": "0:01"}, {"timestamps": [1, 2]}):
+        with pytest.raises(DataError, match="only whole videos are read.*label_"):
+            read(write({"video": "a.mp4", **PLAIN, **times}))
+    assert read(write({"video": "a.mp4", **PLAIN, "label_start": 1}, {"image": "a.png", **PLAIN, "start": 1}))
+    assert read(write({"video": "a.mp4", "problem": "When?", "answer": [1, 2.5], "start": 1.0, "end": 2.5}))
+
+
+@pytest.mark.parametrize("gold", ["13.4-28.1", "[12.5, 17]", "from 0:05 to 0:12", "3 - 9 seconds"])
+def test_a_span_of_time_beside_a_video_needs_the_reward_that_grades_overlap(write, gold):
+    row = {"problem": "When does it fall?", "answer": gold}
+    with pytest.raises(DataError, match="span of time.*--reward_funcs temporal_iou"):
+        Scorer(["accuracy"]).check_golds(examples := Examples(load_rows(write(row | {"video": "a.mp4"}))))
+    Scorer(["temporal_iou"]).check_golds(examples)
+    counted = {"video": "a.mp4", "problem": "How many people?", "answer": "3-4"}
+    Scorer(["accuracy"]).check_golds(Examples(load_rows(write(row | {"image": "a.png"}, counted))))
+
+
+def test_a_video_file_beside_an_image_is_refused_until_a_flag_says_whether_it_counts(write):
+    with pytest.raises(DataError, match="--video_column video"):
+        read(path := write(PLAIN | {"video": "a.mp4", "image": "a.png"}))
+    assert [len(read(path, video_column=name)[0].videos) for name in ("video", "none")] == [1, 0]
 
 
 def test_a_damaged_clip_is_listed_by_check_and_dropped_until_it_is_replaced(write, tmp_path, capsys):

@@ -20,8 +20,7 @@ def test_the_form_of_a_gold_picks_its_grader(grader):
     ("advice", "golds"),
     [
         ("decimal mark", ["12,5", "-0,25", "0,125", "1.234,50", "3,14159", "12,5 %", "7,5 cm", "€12,50", "$ 3,5"]),
-        ("Round it", ["0.30000000000000004", "0.3333333333"]),
-        ("`answers` column", ["3 or 4", "cat or kitten"]),
+        ("`answers` column", ["cat or kitten"]),
         ("missing value", ["N/A", "nan", "#DIV/0!"]),
     ],
 )

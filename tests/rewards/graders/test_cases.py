@@ -10,7 +10,7 @@ SHARED = Path(__file__).parents[4] / "shared"
 
 
 def misgraded(name, cases):
-    columns = {key: [case.get(key) for case in cases] for key in ("solution", "choices")}
+    columns = {key: [case.get(key) for case in cases] for key in ("solution", "choices", "problem")}
     metrics = {}
     rewards = resolve_reward(name)(
         prompts=[case.get("prompt") for case in cases],

@@ -13,8 +13,9 @@ import datasets
 from datasets import Dataset
 
 from vlm_grpo.data.files.arrow import read_dataset
-from vlm_grpo.data.files.formats import FORMATS, WORKBOOK, file_format, read_path
+from vlm_grpo.data.files.formats import FORMATS, WORKBOOK, file_format, read_path, reading
 from vlm_grpo.data.files.text import Warn
+from vlm_grpo.data.layouts.names import QUESTION_NAMES, plain_name
 from vlm_grpo.data.rows import RawRow
 from vlm_grpo.errors import DataError
 
@@ -25,6 +26,7 @@ OTHER_SHEETS = (".xls", ".xlsb", ".ods", ".numbers")  # never read
 SFT_FILE = "sft.parquet"  # data_tools/trance.py writes it beside the splits
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 HUB_NAME = re.compile(r"\w[\w.-]*(?:/[\w.-]+)?")
+PEEKED = 50  # files that may hold no rows, such as one of annotations for each image
 HASHED_BYTES = 4 * 2**20
 
 
@@ -36,7 +38,7 @@ class Shard:
     folder: str  # where its relative image paths start
     content: Path | Dataset
     sheet: str | None = None  # of a workbook
-    warning: str | None = None  # about files beside it that are not read
+    source: str = ""  # the same for the splits of one data set
 
     def rows(self, named: frozenset[str], encoding: str | None, warn: Warn) -> Iterator[RawRow]:
         if isinstance(self.content, Dataset):
@@ -50,7 +52,7 @@ class Shard:
 
     def state(self) -> list[Any]:
         """Changes whenever the rows do. Clocks are coarse, so the start of each file is hashed too."""
-        state: list[Any] = [self.name, self.folder, self.warning, getattr(self.content, "_fingerprint", None)]
+        state: list[Any] = [self.name, self.folder, self.source, getattr(self.content, "_fingerprint", None)]
         for path in self.files():
             with path.open("rb") as file:
                 stat = os.fstat(file.fileno())
@@ -71,10 +73,17 @@ def split_source(source: str) -> tuple[str, str | None, str | None]:
 
 def find_shards(source: str, config: str | None, split: str | None) -> list[Shard]:
     """`config` and `split` hold unless the source names its own. No split at all means the held-out one."""
+    name, own_config, _ = split_source(source)
+    place = name if HUB_NAME.fullmatch(name) and not os.path.exists(name) else os.path.abspath(name)
+    key = re.sub(rf"(?<![a-z])(?:train(?:ing)?|{'|'.join(HELD_OUT)})(?![a-z])", "*", f"{place}:{own_config or config}")
+    return [replace(shard, source=key) for shard in _shards(source, config, split)]
+
+
+def _shards(source: str, config: str | None, split: str | None) -> list[Shard]:
     name, own_config, own_split = split_source(source)
     path, config, split = Path(name), own_config or config, own_split or split
     if path.is_dir():
-        return _folder_shards(path, config, split)
+        return _folder_shards(path, config, split, is_chosen=bool(own_split))
     files = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(name, recursive=True))]
     if len(files) == 1 and file_format(files[0]) in WORKBOOK and (sheet := own_split or own_config):
         return [replace(_file_shard(files[0]), name=f"{files[0]}@{sheet}", sheet=sheet)]
@@ -96,7 +105,7 @@ def _file_shard(path: Path) -> Shard:
     return Shard(str(path), os.path.abspath(path.parent), path)
 
 
-def _folder_shards(folder: Path, config: str | None, split: str | None) -> list[Shard]:
+def _folder_shards(folder: Path, config: str | None, split: str | None, is_chosen: bool) -> list[Shard]:
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         return [_saved_shard(folder, split)]
     card = folder / "README.md"
@@ -116,25 +125,30 @@ def _folder_shards(folder: Path, config: str | None, split: str | None) -> list[
         )
     unsplit = list(splits) == [""] and split in (None, "train")
     files = splits[""] if unsplit else _choose_split(str(folder), {k: v for k, v in splits.items() if k}, split)
-    if len({file_format(file) for file in files}) > 1:
-        raise DataError(f"{folder} holds files of several kinds ({', '.join(map(str, files[:6]))}). Name the file.")
-    first, *rest = map(_file_shard, files)
-    split_of = {file: _split_of(str(file.relative_to(folder)), split) for file in found}
+    split_of = {file: _split_of(str(file.relative_to(folder)), split) for file in found if file.name != SFT_FILE}
+    own = split_of.get(files[0], "")
     # A file that names no split would be training data if it were alone.
-    alike = {"", "train"} if split_of[files[0]] in ("", "train") else {split_of[files[0]]}
-    skipped = {file for file in found if split_of[file] in alike and file.name != SFT_FILE} - set(files)
-    return [replace(first, warning=_skip_warning(folder, sorted(skipped))), *rest]
+    alike = {"", "train"} if own in ("", "train") and not is_chosen else {own}
+    more = [file for file in split_of if split_of[file] in alike and file not in files]
+    if any(_holds_rows(file, like=files[0]) for file in more[:PEEKED]):
+        files = sorted(files + [file for file in more if _holds_rows(file, like=files[0])])
+    stems = {str(file).lower().removesuffix(".gz").removesuffix(file_format(file)) for file in files}
+    if len(stems) < len(files) or len({split_of.get(file, own) for file in files}) > 1:
+        raise DataError(
+            f"It is not clear which files of {folder} are meant, since some may be copies or another split: "
+            f"{', '.join(map(str, files[:8]))}. Name each in place of the folder, as in --dataset_name FILE FILE."
+        )
+    return list(map(_file_shard, files))
 
 
-def _skip_warning(folder: Path, files: list[Path]) -> str | None:
-    if not files:
-        return None
-    names = ", ".join(map(str, files[:5])) + f" and {len(files) - 5:,} more" * (len(files) > 5)
-    convert = " Save a spreadsheet as .xlsx first." * any(file_format(file) in OTHER_SHEETS for file in files)
-    return (
-        f"Some files in {folder} are not read: {names}. To choose the files, name each of them in place of the "
-        f"folder, as in --dataset_name FILE FILE.{convert}"
-    )
+def _holds_rows(path: Path, like: Path) -> bool:
+    """A folder may hold settings or annotations too. A file that cannot be read is reported."""
+    columns = []
+    for file in (path, like):
+        with reading(f"{file} (to leave it out, name the files in place of their folder)"):
+            first = next(_file_shard(file).rows(frozenset(), None, lambda _: None), RawRow({}))
+        columns.append(set(map(plain_name, first.values)))
+    return columns[0] == columns[1] or bool(columns[0] & QUESTION_NAMES - {"text", "input"})
 
 
 def _split_of(path: str, wanted: str | None) -> str:
@@ -143,7 +157,7 @@ def _split_of(path: str, wanted: str | None) -> str:
     if wanted and wanted not in usual and re.search(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_])", path):
         return wanted
     words = re.split(r"[^a-z]+", path.lower().replace("training", "train"))
-    return next((word for word in reversed(words) if word in usual), "")
+    return next((word for word in reversed(words) if word in (*usual, "testmini", "testdev")), "")
 
 
 def _data_files(folder: Path) -> list[Path]:

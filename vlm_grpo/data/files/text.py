@@ -13,7 +13,9 @@ from vlm_grpo.errors import ConfigError, DataError
 Warn = Callable[[str], object]  # takes words that follow the file's name
 
 BLOCK = 2**18  # bytes, and on to the end of that line
-EVIDENCE_BYTES = 8 * 2**20
+EVIDENCE = 8 * 2**20  # bytes
+UNICODE = ("utf-8", "utf-8-sig", *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")))
+TRIED = (*UNICODE, *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))), "gb18030")  # that holds 936
 
 
 def check_encoding(name: str | None) -> None:
@@ -32,14 +34,13 @@ def guess_encoding(path: Path, warn: Warn) -> str:
 
     evidence = bytearray()
     with _open_bytes(path) as file:
-        while len(evidence) <= EVIDENCE_BYTES and (block := file.read(BLOCK) + file.readline(BLOCK)):
+        while len(evidence) <= EVIDENCE and (block := file.read(BLOCK) + file.readline(BLOCK)):
             if not block.isascii() or b"\0" in block:
                 evidence += block
-    era = chardet.EncodingEra.MODERN_WEB
-    guess = chardet.detect(evidence, encoding_era=era, max_bytes=EVIDENCE_BYTES, prefer_superset=True)["encoding"]
+    guess = chardet.detect(evidence, max_bytes=EVIDENCE, prefer_superset=True, include_encodings=TRIED)["encoding"]
     if guess is None:
         raise DataError("it does not look like text. Check the file, or name its encoding with --encoding.")
-    if not codecs.lookup(guess).name.startswith(("ascii", "utf")):
+    if not codecs.lookup(guess).name.startswith("utf"):
         warn(f"is not UTF-8, and is read as {guess}. That is a guess: if it is wrong, pass --encoding.")
     return guess
 

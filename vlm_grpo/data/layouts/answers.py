@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +13,12 @@ from vlm_grpo.data.layouts.columns import ColumnFlags, LayoutError, Roles, ambig
 from vlm_grpo.data.layouts.golds import as_text, as_value, bare_gold, leads_to
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.options import Options, read_options
-from vlm_grpo.data.rows import blamed_on
 from vlm_grpo.errors import DataError
 
 NAMES_AN_OPTION = re.compile(r"\(?(?:[A-Za-z]|\d)\)?")
+CLAUSE = r"(?i)(?:^|[\n.,:?>] ?)"
+ASKS_YES_OR_NO = re.compile(rf"{CLAUSE}(?:is|are|was|were|do|does|did|ha(?:s|ve)|can|will|\w+ould)\b[^.?]*\?|yes or no")
+ASKS_FOR_A_NUMBER = re.compile(rf"{CLAUSE}(?:what|which|count|find|compute)\b|\bhow (?:many|much)\b|\b0 or 1\b")
 
 
 @dataclass
@@ -33,6 +35,12 @@ class Answers:
         if self.options and self.gold is not None:
             self.gold = gold_format.read(self.written, self.options) or self.gold
         return self
+
+    def accept_yes_or_no(self, question: str, is_binary: bool) -> None:
+        """For 1 and 0. If a file has no other golds, its questions need not be worded as yes-or-no ones."""
+        word = {"1": "yes", "0": "no", "true": "yes", "false": "no"}.get((self.gold or "").lower().removesuffix(".0"))
+        if word and self.gold and not (self.options or self.accepted or ASKS_FOR_A_NUMBER.search(question)):
+            self.accepted = [self.gold, word] if is_binary or ASKS_YES_OR_NO.search(question) else []
 
     @property
     def columns(self) -> dict[str, list[str]]:
@@ -61,7 +69,8 @@ def read_answers(values: dict[str, Any], roles: Roles, reply: str | None = None)
     answers = Answers(written, gold, worked, [], read_options(values, roles, gold))
     for column, value in filled(values, roles.answers).items():
         gold_column = plain_name(next(iter(filled(values, roles.solution)), ""))
-        if not (accepted := accepted_answers(value)) or (answers.options and gold is not None):
+        is_choice = answers.options and gold is not None
+        if is_choice or not (accepted := accepted_answers(_split(column, value, roles.answers_named))):
             continue
         if not roles.answers_named and _may_be_options(accepted, gold or "", gold_column):
             raise LayoutError(
@@ -91,6 +100,19 @@ def accepted_answers(value: Any, boxes_apart: bool = False) -> list[str]:
     return [text for item in items if (text := bare_gold(as_text(item)))]
 
 
+def _split(column: str, value: Any, is_named: bool) -> Any:
+    """Answers that are joined in one cell. A bar in a formula, as in |x| or P(A|B), joins nothing."""
+    if not isinstance(text := as_value(value), str):
+        return value
+    if not is_named and "|" not in text and re.search(r"[;\n]|,\D", text.strip()):
+        raise LayoutError(
+            f"{text!r:.60} in the column {column} could be one answer or several. Join several with |, or pass "
+            f"--answers_column {column} to split at ; and line breaks too, and never at a comma."
+        )
+    pieces = re.split(r"\|+" if "|" in text else r"[;\n]", text.strip())
+    return pieces if all(re.fullmatch(r"(?:[^(){}\\]|\([^()]*\))+", piece) for piece in pieces) else value
+
+
 def _is_box(items: list[Any]) -> bool:
     is_numbers = len(items) == 4 and all(isinstance(item, int | float) for item in items)
     return is_numbers and items[0] < items[2] and items[1] < items[3]
@@ -110,20 +132,3 @@ def choice_golds(rows: Iterable[dict[str, Any]], flags: ColumnFlags) -> Iterator
             answers = read_answers(values, find_roles(tuple(values), flags))
             if answers.options and answers.gold is not None:
                 yield answers.accepted or answers.written, answers.options
-
-
-def with_answers(
-    rows: Sequence[dict[str, Any]], gold_format: str | None = None, origins: Sequence[str] = ()
-) -> list[dict[str, Any]]:
-    """Rows of completions, with `solution`, `answers` and `choices` as training gives them to a reward."""
-    flags = ColumnFlags(solution="solution")
-    reading = GoldFormat(gold_format) if gold_format else GoldFormat.surveyed(choice_golds(rows, flags))
-    read = []
-    for at, values in enumerate(rows):
-        with blamed_on(origins[at] if origins else f"Row {at}"):
-            answers = read_answers(values, find_roles(tuple(values), flags)).in_letters(reading)
-        gold = values.get("solution")
-        if not (isinstance(gold, str) and bare_gold(gold) == answers.gold):  # a text keeps its wrapper
-            gold = answers.gold
-        read.append(values | answers.columns | ({} if gold is None else {"solution": gold}))
-    return read

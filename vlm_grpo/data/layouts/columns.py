@@ -123,7 +123,8 @@ def _option_series(columns: list[str]) -> tuple[str, ...]:
         if match := names.OPTION_SERIES.fullmatch(plain_name(column)):
             series.setdefault(match[1] or "", {})[match[2]] = column
     for prefix, found in series.items():
-        numbers = range(0 if "0" in found else 1, 27) if prefix != "answer" else ()  # answer_1 may be an annotator's
+        is_unclear = prefix == "answer" or (prefix in ("a", "ans") and "0" not in found)  # it may be an annotator's
+        numbers = () if is_unclear else range(0 if "0" in found else 1, 27)
         for labels in (ascii_lowercase, map(str, numbers)):
             if len(run := [found[label] for label in takewhile(found.__contains__, labels)]) > 1:
                 return tuple(run)

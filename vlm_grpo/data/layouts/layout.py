@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from vlm_grpo.data.layouts import names
@@ -18,11 +19,21 @@ from vlm_grpo.data.layouts.chat import (
     read_turn,
 )
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, ambiguous, cell, fill_pattern, filled, find_roles
+from vlm_grpo.data.layouts.columns import (
+    NONE,
+    ColumnFlags,
+    LayoutError,
+    Roles,
+    ambiguous,
+    cell,
+    fill_pattern,
+    filled,
+    find_roles,
+)
 from vlm_grpo.data.layouts.conversation import read_conversation, read_turns, recorded_completion, split_conversation
 from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.grounding import with_objects
-from vlm_grpo.data.layouts.image_refs import read_refs
+from vlm_grpo.data.layouts.image_refs import find_file, read_refs
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.tool_turns import calls_tools
 from vlm_grpo.data.layouts.unread import IMAGE, VIDEO, refuse_audio, refuse_cut_columns, user_texts
@@ -44,6 +55,8 @@ class Layout:
     has_images: bool = False  # whether other rows of the file have an image column
     has_videos: bool = False
     gold_format: GoldFormat = GoldFormat()
+    is_table: bool = False  # it cannot say that a cell is empty on purpose
+    is_binary: bool = False  # every gold is 0 or 1
     in_memory: bool = False  # a row's `prompt` then means what it does in TRL: it is taken whole
 
     def read(self, values: dict[str, Any]) -> Row:
@@ -61,6 +74,7 @@ class Layout:
         with suppress(*[DataError] * self.is_for_trl(values)):  # a script's own rewards know which column they mean
             answers = read_answers(values, roles, reply)
             answers.in_letters(self.gold_format)
+        answers.accept_yes_or_no(row.problem, self.is_binary)
         row.solution, row.worked_answer = answers.gold, answers.worked
         read_video_r1(row, values)
         row.extras = _with_own_names(row.extras, answers.columns)
@@ -92,12 +106,14 @@ class Layout:
             self._read_inline_images(row)
         self._settle_media(row, values)
         if row.videos:
-            refuse_cut_columns(values)
+            refuse_cut_columns(values, roles)
         is_for_trl = self.is_for_trl(values)
         if self.flags.video != NONE and not row.videos:
             VIDEO.refuse_unread(values, roles, row, self.has_videos, is_for_trl)
         if self.flags.image != NONE and not (row.videos or row.images or row.tool_images):
             IMAGE.refuse_unread(values, roles, row, self.has_images, is_for_trl)
+        if not (row.videos or row.images or row.tool_images or is_for_trl):
+            self._refuse_empty_cell(values, roles)
         golds = filled(values, roles.solution) | filled(values, roles.worked)
         row.extras = _extras(values, used | {column for column in golds if plain_name(column) in CANONICAL})
         if not (row.images or row.videos or is_blank(row.extras.get("video"))):  # a flag said to ignore it
@@ -105,6 +121,16 @@ class Layout:
         if row.tool_turns and isinstance(tools := row.extras.get("tools"), list):  # or Arrow would pad the schemas
             row.extras["tools"] = json.dumps(tools, default=str)
         return row, values, reply
+
+    def _refuse_empty_cell(self, values: dict[str, Any], roles: Roles) -> None:
+        named = self.flags.columns()
+        columns = chain(*roles.image, roles.image_series, *roles.video, named["image_pattern"], named["video_pattern"])
+        cells = {column: cell(values, column) for column in columns}
+        if cells and all(each in ("", None) for each in cells.values()) and (self.is_table or "" in cells.values()):
+            raise DataError(
+                f"the column {min(cells)} is empty, so the row has no image or video. Fill it in, or write [] if the "
+                "question needs none."
+            )
 
     def _read_images(self, values: dict[str, Any], roles: Roles, used: set[str]) -> list[Any]:
         if self.flags.image_pattern:
@@ -131,6 +157,9 @@ class Layout:
         if self.flags.video != NONE and (moved or roles.video or self.flags.video_pattern):
             row.videos = read_videos(values, roles, self.flags, self.folders, bool(row.images))
             row.videos = row.videos or read_video_refs(moved)
+            for column, value in () if row.videos or self.in_memory else filled(values, roles.video).items():
+                if looks_like_video(value) and find_file(read_video_ref(value, self.folders)["path"] or ""):
+                    raise LayoutError(f"it has an image and a video. Pass --video_column {column}, or none.")
             used.update(video_cells(values, roles, bool(row.images)))
 
     def _settle_media(self, row: Row, values: dict[str, Any]) -> None:
@@ -152,10 +181,10 @@ class Layout:
 
     def _read_question(self, row: Row, values: dict[str, Any], roles: Roles, used: set[str]) -> str | None:
         """Fill in the row's prompt, and return the assistant's reply if the conversation ends with one."""
-        role, cells = question_cells(values, roles)
+        own, cells = _question_cells(values, roles)
         if not cells:
             return None
-        own, (column, value) = role == "prompt", next(iter(cells.items()))
+        column, value = next(iter(cells.items()))
         if len(cells) > 1 and len({(as_text(each) or "").replace(MARKER, "").strip() for each in cells.values()}) > 1:
             raise ambiguous("question", "--problem_column", cells, values)
         is_whole = self.is_for_trl(values)
@@ -181,21 +210,21 @@ class Layout:
         return reply
 
 
-def question_cells(values: dict[str, Any], roles: Roles) -> tuple[str, dict[str, Any]]:
-    """The role that holds this row's question, and its cells."""
+def _question_cells(values: dict[str, Any], roles: Roles) -> tuple[bool, dict[str, Any]]:
+    """Whether this row has a whole prompt of its own, and the cells that hold its question."""
     if cells := filled(values, roles.prompt):
-        return "prompt", cells
-    cells = filled(values, roles.conversation)
-    if cells := {
-        name: each for name, each in cells.items() if plain_name(name) in names.CONVERSATION[0] or as_turns(each)
-    }:
-        return "conversation", cells
+        return True, cells
+    turns = filled(values, roles.conversation)
+    if cells := {it: each for it, each in turns.items() if plain_name(it) in names.CONVERSATION[0] or as_turns(each)}:
+        return False, cells
     cells = filled(values, roles.problem)
     if [*map(plain_name, cells)] == ["question", "query"]:
         question, query = (as_text(each) or "" for each in cells.values())
         if question != query and question in query:  # MathVista's `query` adds the options, unit and precision
             del cells[next(iter(cells))]
-    return "question", cells
+    if [*map(plain_name, cells)] == ["instruction", "input"] and len(set(map(as_text, cells.values()))) > 1:  # Alpaca
+        cells = {"instruction": "\n".join(as_text(each) or "" for each in cells.values())}
+    return False, cells
 
 
 def _is_embedded(ref: Any) -> bool:

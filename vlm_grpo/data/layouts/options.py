@@ -1,6 +1,7 @@
 """The options of a multiple-choice question: reading them from any layout, and showing them in a prompt."""
 
 import re
+from functools import lru_cache
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
@@ -11,7 +12,10 @@ from vlm_grpo.errors import DataError
 Options = dict[str, str]
 """Texts in letter order, by the label that the data gave them. A letter that is skipped has an empty text."""
 
-LABEL = r"(?:\({0}\)[.:]?|{0}\s?[).:：．、])\s*"
+KIND = r"(?i:option|choice|caption|sentence|statement|description)"  # as in `Caption A:`
+LABEL = rf"(?:{KIND} )?(?:[(\[（]{{0}}[)\]）][.:]?|{{0}}\s?[).:：．、])\s*"
+GAP = r"(?:[,;|]\s*|\s+)(?:or )?"  # before a label
+MAX_LISTING = 10_000  # characters, at the end of a question
 REMEDY = 'Write them as a list, such as ["red", "blue"], or pass --options_column none.'
 
 
@@ -46,19 +50,34 @@ def parse_options(column: str, value: Any) -> Options:
 
 def _split(text: str) -> list[str] | str:
     """Options in one cell: labelled, or with a line break, | or ; between them. A comma could be part of one."""
-    texts, rest = [], text
-    if first := re.match(LABEL.format("A"), text):
-        rest = text[first.end() :]
-        for letter in LETTERS[1:]:
-            if not (label := re.search(r"(?:[,;|]\s*|\s+)" + LABEL.format(letter), rest)):
-                break
-            texts.append(rest[: label.start()])
-            rest = rest[label.end() :]
-    if texts:
-        return [*texts, rest]
+    if (first := re.match(LABEL.format("A"), text)) and (texts := _labelled(text[first.end() :], LETTERS, GAP)):
+        return texts
     if text.lower() in ("nan", "none", "null", "n/a", "-"):
         return []
     return text.split(mark) if (mark := next(filter(text.__contains__, "\n|;"), None)) else text
+
+
+def _labelled(rest: str, labels: str, gap: str) -> list[str]:
+    """What follows the first label, cut at each later one. Empty if there is no second."""
+    texts = []
+    for label in labels[1:]:
+        if not (found := re.search(gap + LABEL.format(label), rest)):
+            break
+        texts.append(rest[: found.start()].strip())
+        rest = rest[found.end() :]
+    return [*texts, rest] if texts else []
+
+
+@lru_cache(maxsize=4096)
+def options_in(question: str) -> Options:
+    """The labelled options that a question lists: on lines of their own or, failing that, in one line."""
+    for gap, end in ((r"\n[-•* \t]*", r"\n"), (GAP, r"\n|(?<=[a-z\d)]{2})[.?] +[A-Z]|\?| (?:Answer|Please)\b")):
+        for labels in (LETTERS, LETTERS.lower(), "123456789"):
+            starts = list(re.finditer(rf"(?:^|(?<=[:：?？])|{gap}){LABEL.format(labels[0])}", question[-MAX_LISTING:]))
+            for first in reversed(starts[-3:]):  # a worked example may come before the question
+                if texts := _labelled(first.string[first.end() :], labels, gap):
+                    return dict(zip(labels.upper(), [*texts[:-1], re.split(end, texts[-1])[0].strip()], strict=False))
+    return {}
 
 
 def _lettered(cells: list[Any]) -> Options:

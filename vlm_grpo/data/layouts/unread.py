@@ -1,14 +1,15 @@
-"""Media that a row points to and that we did not pick up. Training on its text alone would look like a working run."""
+"""What a row points to and we did not pick up. Training without it would look like a working run."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any
 
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.chat import as_turns, marked_text
-from vlm_grpo.data.layouts.columns import LayoutError, Roles, columns_found
-from vlm_grpo.data.layouts.golds import is_blank
+from vlm_grpo.data.layouts.columns import LayoutError, Roles, columns_found, filled
+from vlm_grpo.data.layouts.golds import as_text, as_value, is_blank
 from vlm_grpo.data.layouts.image_refs import looks_like_image
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.video_refs import looks_like_video
@@ -24,7 +25,6 @@ class Medium:
 
     name: str
     suffix: str
-    kinds: str  # what to say of files that cannot be read as they are
     is_file: Callable[[Any], bool]
     reference: re.Pattern[str]  # the name of a column that says which one, or how large it is
     in_text: re.Pattern[str]
@@ -35,10 +35,8 @@ class Medium:
         if not (row.images or (is_for_trl and values.keys() & {name, f"{name}s"})):
             sign = self._in_columns(values, roles, is_usual)
         if not (sign or is_for_trl) and (found := next(filter(None, map(self.in_text.search, user_texts(row))), None)):
-            error, sign = (
-                DataError,
-                f"the question has {found[found.lastindex or 0]:.60}, and the row has no {name}. Add it",
-            )
+            marker = found[found.lastindex or 0]
+            error, sign = DataError, f"the question has {marker:.60}, and the row has no {name}. Add it"
         if sign and is_for_trl:
             raise error(f"{sign}, to `load_rows`. Or rename the column to `{name}`; or add an empty `{name}`.")
         if sign:
@@ -50,7 +48,8 @@ class Medium:
         for column, value in values.items():
             if column not in skipped and (place := _found_inside(value, column, self.is_file)):
                 remedy = f"Pass --{name}_column {place}" if "[" not in place else f"Move them to a column `{name}s`"
-                return f"the column {place} seems to hold {name}s{self.kinds}. {remedy}"
+                convert = " (convert them to PNG first)" * (self is IMAGE and str(value).lower().endswith(OTHER_IMAGES))
+                return f"the column {place} seems to hold {name}s{convert}. {remedy}"
         for column, value in () if is_usual else values.items():
             if self.reference.fullmatch(plain_name(column)) and not is_blank(value):
                 return (
@@ -68,10 +67,8 @@ IMAGE_IN_TEXT = re.compile(r"<image[ _]?\d+>|<img\s[^<>]{0,200}src=|!\[[^\]\n]{0
 VIDEO_IN_TEXT = re.compile(  # and not HTML's tag, which is closed or is called so
     r"(?is)<video>[^<>\n]{1,1000}\.\w{2,4}</video>|^(?!.*(?:\bhtml|</video>|<video>\W{1,2}(?:tag|element))).*?(<video>)"
 )
-IMAGE = Medium(
-    "image", ".jpg", " (convert HEIC, SVG or PDF files to PNG)", _is_picture, names.IMAGE_REFERENCE, IMAGE_IN_TEXT
-)
-VIDEO = Medium("video", ".mp4", "", looks_like_video, names.VIDEO_REFERENCE, VIDEO_IN_TEXT)
+IMAGE = Medium("image", ".jpg", _is_picture, names.IMAGE_REFERENCE, IMAGE_IN_TEXT)
+VIDEO = Medium("video", ".mp4", looks_like_video, names.VIDEO_REFERENCE, VIDEO_IN_TEXT)
 
 
 def refuse_audio(values: dict[str, Any], problem: str, has_media: bool) -> None:
@@ -85,17 +82,40 @@ def refuse_audio(values: dict[str, Any], problem: str, has_media: bool) -> None:
             )
 
 
+def refuse_unread_options(rows: list[dict[str, Any]], golds: list[str]) -> None:
+    """Whatever it is called, a column is suspect if every gold is an entry of its list, or the letter of one."""
+    for column in rows[0] if len(set(golds)) > 1 else ():
+        lists = (as_value(row.get(column)) for row in rows)
+        if all(
+            isinstance(each, list) and len(each) > 1 and gold in (*map(as_text, each), *ascii_uppercase[: len(each)])
+            for each, gold in zip(lists, golds, strict=True)
+        ):
+            raise LayoutError(
+                f"the column {column} seems to hold options or accepted answers. Pass --options_column {column}, "
+                f"--answers_column {column}, or --options_column none if the prompt should not show it."
+            )
+
+
 def user_texts(row: Row) -> list[str]:
     if isinstance(row.prompt, list):
         return [marked_text(turn) for turn in row.prompt if turn["role"] == "user"]
     return [turn["content"] for turn in row.history if turn["role"] == "user"] + [row.problem]
 
 
-def refuse_cut_columns(values: dict[str, Any]) -> None:
-    """For a row with a video."""
+def refuse_cut_columns(values: dict[str, Any], roles: Roles) -> None:
+    """For a row with a video. Times are a label, and no cut, if the gold repeats them or if there is no gold."""
+    golds = _numbers([*filled(values, roles.solution).values()])
     for column, value in values.items():
-        if plain_name(column) in names.CUT_NAMES and not is_blank(value):
-            raise DataError(f"it has `{column}`, and only whole videos are read. Cut the file, and remove the column.")
+        name = not is_blank(value) and names.CUT_NAME.fullmatch(plain_name(column))
+        if name and (name[1] or (filled(values, roles.solution) and not _numbers(value) <= golds)):
+            raise DataError(
+                f"it has `{column}`, and only whole videos are read. If the question is about that part alone, cut the "
+                f"file and remove the column. If not, rename the column, as to label_{column}."
+            )
+
+
+def _numbers(value: Any) -> set[float]:
+    return set(map(float, re.findall(r"\d+(?:\.\d+)?", str(value))))
 
 
 def _found_inside(value: Any, place: str, is_wanted: Callable[[Any], bool], depth: int = 5) -> str | None:

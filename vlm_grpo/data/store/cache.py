@@ -22,7 +22,7 @@ from vlm_grpo.data.rows import OPTIONAL, ORIGIN
 from vlm_grpo.data.store.extras import ExtraTypes, extra_table
 from vlm_grpo.errors import DataError
 
-READER_VERSION = 10  # raise it whenever the same file would give other rows, faults or notes
+READER_VERSION = 11  # raise it whenever the same file would give other rows, faults or notes
 FAULT = "_fault"
 FEATURES = Features(
     images=List(Image(decode=False)),

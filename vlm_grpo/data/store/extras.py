@@ -40,6 +40,12 @@ def extra_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     for column in schema:
         values = [row.get(column.name) for row in rows]
         if column.type == pa.json_():
-            values = [None if value is None else json.dumps(value, default=str) for value in values]
+            values = [None if value is None else _as_json(value) for value in values]
         columns.append(pa.array(values, column.type))
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _as_json(value: Any) -> str:
+    """`datasets` reads no integer beyond 64 bits, so one stays text."""
+    fitted = json.loads(json.dumps(value, default=str), parse_int=lambda it: int(it) if abs(int(it)) < 2**63 else it)
+    return json.dumps(fitted)

@@ -18,6 +18,7 @@ from vlm_grpo.data.images import decode_image, read_bytes, size_within, upright_
 from vlm_grpo.data.layouts.image_refs import find_file
 from vlm_grpo.data.layouts.video_refs import read_video_refs
 from vlm_grpo.data.limits import MAX_ROW_BYTES
+from vlm_grpo.data.meanings import READ_AS
 from vlm_grpo.data.rows import OPTIONAL, ORIGIN, ImageRef, VideoRef, blamed_on, is_canonical
 from vlm_grpo.data.store.cache import FEATURES, OPTIONAL_FEATURES
 from vlm_grpo.data.store.extras import ExtraTypes, extra_table
@@ -60,7 +61,7 @@ def write_rows(dataset: Dataset, path: Path, columns: Mapping[str, Sequence[Any]
     if not is_canonical(dataset.column_names):
         raise DataError("Only canonical rows can be written. Read the data with vlm_grpo.data.load_rows first.")
     added = _added_table(columns, len(dataset))
-    kept = [name for name in dataset.column_names if name not in columns and name != ORIGIN]
+    kept = [name for name in dataset.column_names if name not in columns and name not in (ORIGIN, READ_AS)]
     features = {name: dataset.features[name] for name in kept} | Features.from_arrow_schema(added.schema)
     optional = {name: OPTIONAL_FEATURES[name] for name in OPTIONAL if name in kept and _is_used(dataset, name)}
     schema = Features(features | FEATURES | optional).arrow_schema

@@ -85,8 +85,7 @@ class VideoFile:
     def _probed(self) -> tuple[Header, Transpose | None]:
         """PyAV tells a rotation only on a frame, so the first one is decoded."""
         with self._open() as track:
-            if track.container.format.name == "asf":
-                self._check_asf_size()
+            self._check_whole(track.container.format.name)
             last, duration = track.ending()
             first = next(track.frames_at([0.0]))
             width, height = round(first.width * (track.stream.sample_aspect_ratio or 1)) or 1, first.height
@@ -94,13 +93,22 @@ class VideoFile:
             size = (height, width) if turn in SIDEWAYS else (width, height)
             return Header(size, duration, last, track.rate), turn
 
-    def _check_asf_size(self) -> None:
-        """FFmpeg hides the stated duration of a WMV file that lacks over 5% of its bytes."""
+    def _check_whole(self, kind: str) -> None:
+        """These formats state no duration, or FFmpeg hides it once over 5% of the bytes are missing."""
         with self._file() as file:
-            record, size = file.read(HASHED_END).partition(ASF_PROPERTIES)[2], file.seek(0, io.SEEK_END)
+            start, size = file.read(HASHED_END), file.seek(0, io.SEEK_END)
+            record = start.partition(ASF_PROPERTIES)[2]
             stated, is_live = int.from_bytes(record[24:32], "little"), int.from_bytes(record[72:76], "little") & 1
-            if size < stated / 1.05 and not is_live:
-                raise Unusable(f"is cut short: it has {size:,} of its {stated:,} bytes. Replace it.")
+            file.seek(max(size - 2**16, 0))
+            end = file.read()
+            is_cut = {
+                "asf": size < stated / 1.05 and not is_live,
+                "gif": not end.rstrip(b"\0\r\n").endswith(b"\0;"),
+                "mpegts": all(size % packet for packet in (188, 192, 204)),
+                "ogg": not any(bits & 4 for bits in end.rpartition(b"OggS")[2][1:2]),  # the mark of a last page
+            }
+            if is_cut.get(kind):
+                raise Unusable(f"is cut short: it has {size:,} bytes, and its end is missing. Replace it.")
 
     @contextmanager
     def _open(self) -> Iterator[Track]:

@@ -4,21 +4,24 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from vlm_grpo.data.meanings import READ_AS, meaning
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example
-from vlm_grpo.rewards.attempts import read_choices
+from vlm_grpo.rewards.attempts import question_text, read_choices, row_choices
 from vlm_grpo.rewards.graders.answer import gold_text, unstyle
-from vlm_grpo.rewards.graders.coordinates import Frame, unscaled_frame
-from vlm_grpo.rewards.graders.detection import BOX_KEYS, PLACE_KEYS, label_doubt, read_gold_boxes, read_gold_places
-from vlm_grpo.rewards.graders.iou import read_box, read_gold_box
+from vlm_grpo.rewards.graders.coordinates import unscaled_frame
+from vlm_grpo.rewards.graders.detection import PLACE_KEYS, label_doubt, read_gold_boxes, read_gold_places
+from vlm_grpo.rewards.graders.iou import read_gold_box
 from vlm_grpo.rewards.graders.labels import gold_form
 from vlm_grpo.rewards.graders.number_words import with_digits
+from vlm_grpo.rewards.graders.spans import read_span
 from vlm_grpo.rewards.graders.table import GRADERS, Task
 from vlm_grpo.rewards.graders.verbatim import verbatim_gold
 
-_NAMES_A_BOX = re.compile(rf"""["'](?:{"|".join(BOX_KEYS)})["']\s*:""", re.I)
-_NAMES_A_PLACE = re.compile(rf"""["'](?:{"|".join(PLACE_KEYS)})["']\s*:""", re.I)
-_LIST_OF_TEXTS = re.compile(r"""\[\s*(["']).*\1\s*,\s*["'].*["']\s*\]""", re.S)
+_NAMES_A_PLACE = re.compile(rf"""["'](?:{"|".join(PLACE_KEYS)})["']\s*:|<\|?(?:box|point)""", re.I)
+_SEVERAL = re.compile(r"""\[\s*(["']).*\1\s*,\s*["'].*["']\s*\]|[^|(){}\\]+(?:\|[^|(){}\\]+)+""", re.S)
+_SPAN = re.compile(r"(?i)(?:[][(){}\d\s.,:\"'~–-]|from|to|between|and|start|end|_?time|s(?:ec(?:ond)?s?)?)+")
+_NOT_WHEN = re.compile(r"(?i)\bhow (?:many|much|old|long)\b|\b(?:scores?|years?|ages?)\b")
 _CURRENCY = "$€£¥₹"
 _NUMERIC = ("math", "boxed_math", "numeric")
 _FAULTS = [
@@ -35,12 +38,7 @@ _FAULTS = [
         "point (1234.5)",
     ),
     (
-        ("math", "boxed_math"),
-        r"-?\d*\.\d{10,}",
-        "an answer must match every one of its digits. Round it, write it as a fraction, or use the `relaxed` reward",
-    ),
-    (
-        ("math", "boxed_math", "text"),
+        ("text",),
         r"[\w.]+ or (?!more|less|\w+er$)[\w.]+",
         "an answer must give both values. If either one is right, list them in an `answers` column",
     ),
@@ -65,17 +63,16 @@ def pick_grader(columns: dict[str, Any]) -> str:
     if named := named_grader(columns):
         return named
     gold = unstyle(gold_text(columns.get("solution"))).strip()
-    if read_choices(columns) or re.fullmatch(r"\(?[A-H]\)?|\([a-h]\)", gold) or _is_selection(gold):
+    if row_choices(columns, gold) or re.fullmatch(r"\(?[A-H]\)?|\([a-h]\)", gold) or _is_selection(gold):
         return "choice"
-    if grader := _box_grader(columns):
+    meant = meaning(gold, columns.get(READ_AS))
+    if grader := _box_grader(columns, meant):
         return grader
     if re.search(r"\bchange_[a-z]+\(", gold):
         return "trance"
-    if gold.startswith(("[", '{"')) and read_box(gold):
-        return "iou"
     if gold.isascii() and not re.search(r"\d", gold) and with_digits(gold).isdigit():
         return "count"
-    return gold_form(gold)
+    return "math" if meant in ("numbers", "padded numbers", "ratios", "fractions") else gold_form(gold)
 
 
 def gold_fault(gold: str, grader: str) -> str | None:
@@ -91,43 +88,40 @@ def gold_doubt(task: Task, columns: dict[str, Any], was_guessed: bool, example: 
     """How a gold that could mean two things is graded, and how to get the other. `was_guessed` is of its grader."""
     grader, gold = task.grader, task.gold
     if grader in ("detection", "iou_accuracy", "point"):
-        return label_doubt(gold)
+        return label_doubt(gold, question_text(columns))
     if grader == "choice":
         return None
     if read_choices(columns):
         return (
             f"is graded by `{grader}`, which does not read the row's options, so an option's letter and its text are "
-            "different answers. Use the `accuracy` or `choice` reward to accept both"
+            "different answers. Pass --reward_funcs with `accuracy` or `choice` to accept both"
         )
-    if _LIST_OF_TEXTS.fullmatch(gold) and not grader.startswith(("trance", "iou", "temporal")):
+    if _SEVERAL.fullmatch(gold) and not (columns.get("answers") or grader.startswith(("trance", "iou", "temporal"))):
         return (
             "is a list, and an answer must give all of it. If any one entry is right, rename its column to `answers`, "
             "or name that column in a flag, as in --answers_column answer"
         )
-    if was_guessed and grader in ("math", "text") and _may_be_places(gold) and example().images:
+    is_span = _SPAN.fullmatch(gold) and read_span(gold) and not _NOT_WHEN.search(question_text(columns))
+    if was_guessed and is_span and example().videos:
         return (
-            f"is graded by `{grader}`, so every number must be exact. If it holds boxes or points, use the `iou` "
-            "(one box), `detection` (several) or `point` reward. In mixed data, name them in a `grader` column"
+            "looks like a span of time in the video, and a near miss would earn nothing. To grade the overlap, pass "
+            "--reward_funcs temporal_iou, or in mixed data name it in a `grader` column"
         )
     return None
 
 
-def _may_be_places(gold: str) -> bool:
-    """A bare pair is left out: it is far more often an interval or a point of a graph."""
-    read = read_gold_places if _NAMES_A_PLACE.search(gold) else read_gold_boxes
-    frame = Frame(gold_xywh=True)  # corners can be read as such boxes too
-    return bool(re.search(r"[(\[]", gold) and (targets := read(gold, frame)) and targets.places)
-
-
-def _box_grader(columns: dict[str, Any]) -> str | None:
-    """For a gold that is data: several boxes, or one in the row's `gold_box_format`."""
-    gold = verbatim_gold(columns.get("solution"))
-    if not gold.startswith(("[", "{", "`")):
+def _box_grader(columns: dict[str, Any], meant: str | None) -> str | None:
+    """Bare numbers are boxes only if their source, their question or a flag says so."""
+    gold, frame = verbatim_gold(columns.get("solution")), unscaled_frame(columns)
+    has_flag = frame.gold_xywh or columns.get("gold_box_convention") not in (None, "original")
+    is_said = has_flag or re.search("(?i)bounding box|bbox", question_text(columns))
+    if meant == "boxes" or (meant == "lists" and is_said):
+        return "iou" if len(re.findall(r"[\d.]+", gold)) == 4 else "detection"
+    if meant or not (gold.startswith(("[", "{", "`", "<")) and _NAMES_A_PLACE.search(gold)):
         return None
-    frame = unscaled_frame(columns)
     if read_gold_box(gold, frame):
         return "iou"
-    return "detection" if _NAMES_A_BOX.search(gold) and read_gold_boxes(gold, frame) else None
+    return "detection" if read_gold_boxes(gold, frame) else "point" if read_gold_places(gold, frame) else None
 
 
 def _is_selection(gold: str) -> bool:

@@ -8,7 +8,7 @@ from string import ascii_uppercase as LETTERS
 from vlm_grpo.rewards.graders.answer import unstyle
 from vlm_grpo.rewards.graders.options import Options
 from vlm_grpo.rewards.graders.sentence import ALTERNATIVES
-from vlm_grpo.rewards.graders.statements import UNSURE, final_statement, verdict
+from vlm_grpo.rewards.graders.statements import UNSURE, final_statement, opening, verdict
 
 MAX_LENGTH = 600  # characters, where the answer is not an option's own text
 
@@ -31,7 +31,8 @@ _HEDGE = re.compile(
     r"(?:\b(?i:or|maybe|perhaps|possibly|also)\b|或)\W*(?i:option )?\(?(?:[B-H]\b|[A-Za-z]\b(?! [a-z]))"
 )
 _CONTRAST = re.compile(r"\b(?:than|unlike|opposite|instead|differ\w* from|far from|but|whether)\b|\w,? if\b|\?$", re.I)
-_ASIDE = re.compile(r", (?:which|who|specifically) .*| \([^()]*\)\W*$")
+_ALSO = re.compile(r"\b(?:also|too|as well|equally|could|might|may|maybe|perhaps|possibl[ey]|options are)\b", re.I)
+_ASIDE = re.compile(r", (?:which|who|specifically) .*| \([^()]*\)\W*$| in (?:the|this) (?:video|clip|image)\W*$")
 _NAMED = re.compile(r"(?:\(|(?i:option|answer is|answer:) )([A-H])\b")
 _CLAIM = re.compile(r"(?i:answer is|answer:|actually|wait|choose|pick|could be|might be)\W+(?i:option )?\(?([A-H])\b")
 
@@ -39,10 +40,28 @@ _CLAIM = re.compile(r"(?i:answer is|answer:|actually|wait|choose|pick|could be|m
 def read_choice(text: str, bare: bool = False, choices: Sequence[str] = ()) -> str | None:
     """The letters of the options that the text picks, in alphabetical order."""
     options = Options([_plain(choice) for choice in choices])
+    text = options.with_letters(text)
     stated = None if bare else final_statement(text)
     if stated and not _picked(_plain(text), options, bare) and (letters := _read(_plain(stated), options, bare)):
         return letters
-    return _read(_plain(text), options, bare)
+    return _read(_plain(text), options, bare) or (None if bare else _from_opening(text, options))
+
+
+def _from_opening(text: str, options: Options) -> str | None:
+    """An option and then the reason, which may discuss the others but not offer one."""
+    first, *reasons = list(map(_plain, opening(text))) or [""]
+    if not (letters := first and _read(first, options, False)):
+        return None
+    for sentence in reasons:
+        named = options.mentioned_in(sentence) | _letters(sentence, options)
+        if not _DENIAL.search(sentence):
+            is_taken_back = set(named if _ALSO.search(sentence) else _read(sentence, options, False) or "") - {*letters}
+        else:
+            is_taken_back = named & {*letters} if len(sentence.split()) < 7 else set()
+        is_other_conclusion = re.match(r"(?:Therefore|Thus|Hence|So)\b", sentence) and not named & {*letters}
+        if is_taken_back or is_other_conclusion or set(_CLAIM.findall(sentence)) - {*letters}:
+            return None
+    return letters
 
 
 def _read(text: str, options: Options, bare: bool) -> str | None:

@@ -59,19 +59,19 @@ def read_gold_places(text: str, frame: Frame) -> Targets | None:
     return Targets(places, frame) if usable else None
 
 
-def label_doubt(text: str) -> str | None:
+def label_doubt(text: str, question: str) -> str | None:
     """Why the labels of a gold may not be compared as its author meant."""
     labels = [place.label for place in _places(text, size=4) or ()]
-    keys = {key.lower() for key in re.findall(r"""["']([\w -]+)["']\s*:""", text)}
+    keys = {key.lower() for key in re.findall(r"""["']([\w -]+)["']\s*:[\s\[]*["']""", text)}  # those that hold text
     if not any(labels) and (unread := sorted(keys - {*PLACE_KEYS, *LABEL_KEYS, *LIST_KEYS, "x", "y"})):
         return (
             f"has no label, so an answer with any label matches it. Not read: {', '.join(unread):.200}. If one of "
             "these keys holds the label, rename it to `label`"
         )
-    if labels and all(map(str.isdecimal, labels)):
+    if labels and all(map(str.isdecimal, labels)) and not {*labels} <= {*re.findall(r"\d+", question)}:
         return (
             "has numbers as labels, so an answer that gives a class's name scores 0. Put the names under `label`, or "
-            "list the numbers in the prompt"
+            "list the numbers in the question"
         )
     return None
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from vlm_grpo.data.meanings import form_of
 from vlm_grpo.rewards.graders.math.units import Unit, is_unit
 from vlm_grpo.rewards.graders.math.values import read_value
 
@@ -12,9 +13,7 @@ _RANGE = rf"{_NUMBER} ?(%|°|[kKmM]?) ?(?:[-–—~]|to) ?{_NUMBER}\1"
 _CLOCK = r"\d\d?:[0-5]\d(?::[0-5]\d)?"
 _SEASON = r"(?:19|20)\d\d ?/ ?(?:19|20)?\d\d"
 _LABEL = re.compile(rf"(?:{_RANGE}|{_CLOCK}|{_SEASON})(?!\d)(?P<rest>.*)")
-_PADDED = re.compile(r"0\d{3,}")  # a postcode; contests pad plain numbers to three digits
-_YEAR = re.compile(r"(?!\d\d00)(?:19\d|20[0-3])\d")  # 2000 and 2048 are as often quantities
-_NAME = re.compile(r"\d+(?![FLMRT]$)([A-Z]+)(?: [A-Z][a-z].*)?")  # 5G, 221B Baker Street; but 2R is not 2r
+_NAME = re.compile(r"\d+(?![FLMRT]$)(?: (?=..$))?([A-Z]+)(?: [A-Z][a-z].*)?")  # 5G, 221B Baker Street; 2R is not 2r
 
 _MATH_SIGN = re.compile(r"[\\π√∞=^<>≤≥*_{]|sqrt")
 _FORMULA = re.compile(r"[\d²½①-⑳]|\w ?\+ ?\w|\b[a-z] ?[-/] ?[a-z]\b")
@@ -37,7 +36,7 @@ def gold_form(gold: str) -> str:
     gold = re.sub(r"\\(?=[%$])", "", gold)
     if _MATH_SIGN.search(gold):
         return "math" if read_value(re.sub(r"^[A-Za-z ]+(\$?) ?=", r"\1", gold), bare=True) else "text"
-    if _YEAR.fullmatch(gold) or _PADDED.fullmatch(gold):
+    if form_of(gold) in ("year", "code", "pair"):
         return "label"
     if (name := _NAME.fullmatch(gold)) and not is_unit(name[1]):
         return "text"
@@ -64,7 +63,7 @@ def read_label(text: str, bare: bool = False) -> Label | None:
     written = re.sub(r"\\frac\{(\d+)\}\{(\d+)\}", r"\1/\2", value.latex)  # 3:16 may be a ratio
     written = re.sub(r"(?<!\d)((19|20)\d\d)[-/](?:\2(?=\d\d))?(\d\d)$", r"\1-\3", re.sub(r"[ %°()\[\]]", "", written))
     pieces = re.split(r"(\d+(?:\.\d+)?)", written.lower().replace("/", ":"))
-    parts = tuple(float(piece) if at % 2 and not _PADDED.fullmatch(piece) else piece for at, piece in enumerate(pieces))
+    parts = tuple(float(piece) if at % 2 and form_of(written) != "code" else piece for at, piece in enumerate(pieces))
     return Label(parts, value.unit) if len(parts) > 1 else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from string import ascii_uppercase as LETTERS
 
-from vlm_grpo.data.layouts.options import unlabelled
+from vlm_grpo.data.layouts.options import KIND, unlabelled
 from vlm_grpo.rewards.graders.labels import compare_labels, gold_form, read_label
 from vlm_grpo.rewards.graders.math.comparison import compare_math, plain_number
 from vlm_grpo.rewards.graders.math.notation import normalise
@@ -18,7 +18,7 @@ MAX_FORMULA = 30  # characters, with variables; proving a longer one unequal to 
 
 _BEFORE_PHRASE = (
     r"(?:is|are|was|were|be|as|an?|the|of|from|to|in|on|at|by|will|would|likely|shows|represents?"
-    r"|therefore,|thus,|so,?)"
+    r"|therefore,|thus,|so,?|(?:is|are) \w+ing(?: its| his| her| their)?|\w+s(?= (?:to|from|at|in|on) ))"
 )
 _RELATION = (
     r"(?:(?:next|close|adjacent|similar|prior) to|(?:left|right|front|top|outside) of|near|beside|behind|above|below"
@@ -28,7 +28,16 @@ _RELATION = (
 
 class Options:
     def __init__(self, choices: Sequence[str]) -> None:
-        self.texts = dict(zip(LETTERS, unlabelled(list(choices)), strict=False))
+        self.are_numbered = bool(choices) and all(text.startswith(f"{at}. ") for at, text in enumerate(choices, 1))
+        texts = [text[3:] for text in choices] if self.are_numbered else unlabelled(list(choices))
+        self.texts = dict(zip(LETTERS, texts, strict=False))
+
+    def with_letters(self, text: str) -> str:
+        """`Caption B` is option B. So are `Option 2` and `2.`, if the question numbers its options."""
+        label = rf"\b{KIND} ([A-Z])\b" + rf"|\b{KIND} ([1-9])\b|^\(?([1-9])(?=$|[).:](?!\d))" * self.are_numbered
+        if not re.search(label, text) or self.spelled_by(text):
+            return text
+        return re.sub(label, lambda found: f"Option {found[1] or LETTERS[int(found[2] or found[3]) - 1]}", text)
 
     def spelled_by(self, text: str) -> list[str]:
         """The options whose whole text this is. The strictest likeness that finds any wins: `Aa` is not `AA`."""

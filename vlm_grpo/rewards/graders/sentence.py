@@ -12,7 +12,7 @@ DOUBT = re.compile(
     r"\b(?:not|no(?! ?[.,])|never|neither|nor|cannot|unless|except|wrong|incorrect|false|unknown|doubt|unlikely"
     r"|impossible|between \d+|from \d+ to|half|halves|thirds|quarters|fourths|fifths|squared|cubed|factorial|plus|minus"
     r"|dozens?|hundreds?|thousands?|millions?|billions?|trillions?|below 0|at most|at least"
-    r"|non\W+\d+|(?:\w+thing|all) but|than [b-z]"
+    r"|\d+ (?:grand|mil|gross|score|lacs?)|non\W+\d+|(?:\w+thing|all) but|than [b-z]"
     r"|or (?:more|less|fewer|so|greater|higher|lower|above|below|some\w*|another|other))\b"
     r"|\b(?:than|least|most|over|under|above|below|up to|exceeds?|beyond|within|almost|nearly|twice|double|triple"
     r"|apart from|besides|excluding"
@@ -50,6 +50,8 @@ _FILLER = re.compile(
     r"the|an?|there|it|i[sn]|are|was|were|be|of|by|so|thus|hence|therefore|about|exactly|equals"
     r"|total|final|answer|result|value|number|count|amount|i|we|see|get"
 )
+_LINKS = "and|for|from|with|when|because|since|which|each|long|wide|tall|high|units?"
+_NO_UNIT = re.compile(rf"{_FILLER.pattern}|{_SHORT_WORDS}|{_LINKS}|[\u3400-\u9fff]+")
 _COPULA = re.compile(r"(?:is|are|equals|be|was|measures|answer|.*(?:是|为|等于))", re.I)
 
 
@@ -98,6 +100,12 @@ def stated_values(text: str, bare: bool) -> list[str] | None:
     if not values and not pieces[-1][0]:
         values = [len(pieces) - 1]  # "The answer is a+b"
     return [part for at in values for part in _clauses(pieces[at][1])] or None
+
+
+def has_unknown_unit(text: str) -> bool:
+    """Whether a word that could be a unit follows the last number directly."""
+    found = re.search(r"[\d}] ?([^\W\d_]{2,})(?!.*\d)", text)
+    return found is not None and not _NO_UNIT.fullmatch(found[1].lower())
 
 
 def same_noun(answer: str, gold: str) -> bool:

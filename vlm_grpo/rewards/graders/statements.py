@@ -26,6 +26,9 @@ UNSURE = re.compile(
     r"|(?:not|n't|unable|impossible)(?: \w+){0,2} (?:tell|say|know|determined?|answer(?:ed)?|information)\b",
     re.I,
 )
+_HEDGED_DETAIL = re.compile(  # "It is locked, possibly from inside"
+    r"(?<=[a-z,] )(?<!\bbut )(?:maybe|perhaps|possibly) (?!(?:yes|no|not|it|they|there|so)\b)(?=\w)"
+)
 _PLAIN_NO = r"(?! [a-z])|\bno (?:it|they|there|if|or|is|was|would|seems|way|because)\b"  # not the "no" of "no gap"
 # After "Yes" a denial, and after "No" a bare "it is", says the opposite.
 _CONTRADICTS = {
@@ -42,6 +45,19 @@ _TAKES_BACK = re.compile(
     r"|n't",
     re.I,
 )
+
+_SENTENCE = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)\s+|(?<=[.!?][\"”*])\s+|\s*\n\s*|(?<=。)")
+_RETRACTS = re.compile(
+    r"^\W*(?:or|maybe|perhaps|possibly|alternatively|no(?=[,.]| is)|actually|correction|just kidding)(?!\w)"
+    r"|\b(?:wait|second thought|was wrong|not sure|unsure|(?:that|this) is (?:wrong|incorrect|false))\b",
+    re.I,
+)
+
+
+def opening(text: str) -> list[str]:
+    """The sentences of an answer that goes on to give its reason. Empty if there is one, or a later one retracts."""
+    first, *rest = [sentence for sentence in _SENTENCE.split(text) if sentence] or [""]
+    return [first, *rest] if rest and not any(map(_RETRACTS.search, rest)) else []
 
 
 def final_statement(text: str) -> str | None:
@@ -71,7 +87,10 @@ def verdict(text: str) -> str | None:
     """The yes, no, true or false that opens the text, unless the rest takes it back."""
     if not (match := _VERDICT.fullmatch(text)):
         return None
-    word, rest = match[1].lower(), match[2]
-    says_opposite = re.search(rf"\b{_OPPOSITE[word]}\b" + (_PLAIN_NO if word == "yes" else ""), rest, re.I)
-    contradicts = word in _CONTRADICTS and _CONTRADICTS[word].search(rest)
-    return None if says_opposite or contradicts or UNSURE.search(rest) else word
+    word, rest = match[1].lower(), _HEDGED_DETAIL.sub("", match[2])
+    first, *reasons = opening(rest) or [rest]
+    opposite = rf"\b{_OPPOSITE[word]}\b" + (_PLAIN_NO if word == "yes" else "")
+    # A denial in a later sentence is about some detail, unless it stands alone.
+    close = [first, *(sentence for sentence in reasons if len(sentence.split()) <= 6)]
+    contradicts = word in _CONTRADICTS and any(map(_CONTRADICTS[word].search, close))
+    return None if re.search(opposite, rest, re.I) or contradicts or UNSURE.search(rest) else word

@@ -50,7 +50,7 @@ GRADERS = {
     "math": _symbolic(read_math, read_math_gold, compare_math),
     "count": Grader(read_count, read_count_gold),
     "choice": _symbolic(read_choice, read_choice, takes=("choices",)),
-    "text": Grader(read_text_answer, read_text_gold, compare_text),
+    "text": Grader(read_text_answer, read_text_gold, compare_text, takes=("problem",)),
     "label": Grader(read_label, read_label, compare_labels),
     "numeric": _symbolic(read_number, read_number, compare_numeric, partial_credit=True),
     "boxed": Grader(_verbatim, _verbatim, last_box=True),
@@ -87,6 +87,7 @@ class Task(NamedTuple):
     choices: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()  # each annotator's
     frame: Frame = Frame()
+    problem: str = ""
 
 
 def answer_task(task: Task) -> float:

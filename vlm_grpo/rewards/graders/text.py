@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from typing import NamedTuple
 
 from vlm_grpo.rewards.graders.answer import undecorate, unstyle
 from vlm_grpo.rewards.graders.statements import claim, final_statement
@@ -11,6 +12,12 @@ _TYPOGRAPHY = str.maketrans(
 )
 _ARTICLE = re.compile(r"(?<!\S)(?:the|an?) (?=\S)(?!(?:and|or)\b)")
 _HYPHEN = re.compile(r"(?<=\w)(?:-| - )(?=\w)")
+_JOINT = re.compile(r"(?<=[^\W\d])[-‐](?=\w)")  # e-mail is also email, and F-16 is F16
+_INNER_MARK = re.compile(r"""(?<!\d)[,:;](?!\d)|(?<=[a-z])[.,:;]|[.,:;](?= )|(?<=\d)[,:;](?=[a-z])|["()，、]""")
+_NO_GLOSS = re.compile(r"(?i)\b(?:or|and|not?|maybe|perhaps|p(?:oss|rob)[ia]bl[ey]|likely|unsure|wrong|if|but)\b|\?")
+_ELSEWHERE = re.compile(r" (?:next to|near|besides?|behind|above|below|under|than|before|after|(?:left|right) of) ")
+_COPULAS = frozenset({"is", "are", "was", "were"})
+_NOT_ASKED = ("or", "and", "not", "no", "non", "without", "yes", "true", "false")
 
 
 def read_text(text: str) -> str | None:
@@ -23,22 +30,70 @@ def read_text(text: str) -> str | None:
     return _HYPHEN.sub(" ", _trim(text)) or None
 
 
-def read_text_answer(text: str, bare: bool = False) -> tuple[str, ...] | None:
+class Wording(NamedTuple):
+    forms: tuple[str, ...]  # the ways to read it
+    asked: frozenset[str]  # the question's words, which may stand around it
+
+
+def read_text_answer(text: str, bare: bool = False, problem: str = "") -> Wording | None:
     """The whole text, then the answer that it states. The gold may be either: "No, thanks" can be a sign's text."""
     readings = [text]
     if not bare:
         stated = undecorate(final_statement(text) or text)
         readings += [stated, claim(stated)]
-    keys = [re.sub(r"(?<=\d) (?=[a-z])", "", key) for key in map(read_text, readings) if key]  # 64 GB is 64GB
-    return tuple(dict.fromkeys(keys)) or None
+    readings += [part for reading in readings for part in _without_gloss(reading, may_explain=not bare)]
+    forms = [form for reading in readings if (form := _without_punctuation(reading))]
+    forms += [_without_punctuation(_JOINT.sub("", reading)) for reading in readings if _JOINT.search(reading)]
+    return Wording(tuple(dict.fromkeys(forms)), _asked(problem)) if forms else None
 
 
-def read_text_gold(text: str) -> tuple[str, ...] | None:
-    return read_text_answer(text, bare=True)
+def read_text_gold(text: str, problem: str = "") -> Wording | None:
+    return read_text_answer(text, True, problem)
 
 
-def compare_text(answer: tuple[str, ...], gold: tuple[str, ...]) -> float:
-    return float(gold[-1] in answer)
+def compare_text(answer: Wording, gold: Wording) -> float:
+    """Words of the question may be added or left out at either end: `left lung` is `left`, for "Which lung?"."""
+    pairs = (sorted((ours, theirs), key=len) for ours in answer.forms for theirs in gold.forms)
+    return float(any(short == long or _is_padded(long, short, gold.asked) for short, long in pairs))
+
+
+def _is_padded(long: str, short: str, asked: frozenset[str]) -> bool:
+    before, found, after = f" {long} ".partition(f" {short} ")
+    added = {*before.split(), *after.split()}
+    return bool(found and added & asked and added - _COPULAS <= asked and not {*short.split()} <= asked | _COPULAS)
+
+
+def _asked(question: str) -> frozenset[str]:
+    """The words for what is asked about. Those that offer an answer, deny one or name another thing are left out."""
+    question = _ARTICLE.sub("", " ".join(question.casefold().partition("?")[0].split()))
+    offered = re.findall(r"[\w-]+(?=,| or\b)|(?:(?<=, )|(?<=\bor ))[\w-]+", question)
+    words = _without_punctuation(_ELSEWHERE.split(question)[0]).split()
+    return frozenset(words) - {*_without_punctuation(" ".join(offered)).split(), *_COPULAS, *_NOT_ASKED}
+
+
+def _without_punctuation(text: str) -> str:
+    if re.search(r"\\[a-z]|\^", key := read_text(text) or ""):
+        return key
+    key = _INNER_MARK.sub(" ", re.sub(r"(?<=[a-z])'(?=[a-z])|(?<=\b[a-z])\. ?(?=[a-z]\b(?!'))", "", key))  # men's, U.S.
+    key = re.sub(r" ?/ ?", "/", key.replace("&", " and "))
+    return re.sub(r"(?<=\d) (?=[a-z])", "", " ".join(key.split()))  # 64 GB is 64GB
+
+
+def _without_gloss(text: str, may_explain: bool) -> list[str]:
+    """Both sides of `CT (computed tomography)`. Other words in brackets must describe the answer, and not be one."""
+    if not (match := re.fullmatch(r"([^()]{1,200}?) ?\(([^()]{1,200})\)\W*", text)) or _NO_GLOSS.search(match[2]):
+        return []
+    short, long = sorted(match.groups(), key=len)
+    letters = re.sub(r"\W|(?<=[A-Z])s$", "", short)
+    if (
+        re.fullmatch("[A-Z]{2,7}", letters)
+        and len(long) > 2 * len(letters)
+        and re.match(".*?".join(letters), long, re.I)
+    ):
+        return [short, long]
+    head, gloss = (set(part.casefold().split()) for part in match.groups())
+    describes = match[2].islower() and len(gloss) > 1 and not head & gloss and not match[1].isupper()
+    return [match[1]] if may_explain and describes else []
 
 
 def _trim(text: str) -> str:

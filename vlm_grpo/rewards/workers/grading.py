@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_grpo.data.layouts.answers import accepted_answers
+from vlm_grpo.data.meanings import READ_AS
 from vlm_grpo.records import Example
-from vlm_grpo.rewards.attempts import Attempt, read_choices
+from vlm_grpo.rewards.attempts import Attempt, question_text, row_choices
 from vlm_grpo.rewards.graders.accuracy import named_grader, pick_grader
-from vlm_grpo.rewards.graders.answer import gold_text, last_boxed, locate_answer
+from vlm_grpo.rewards.graders.answer import gold_text, last_boxed, locate_answer, unstyle
 from vlm_grpo.rewards.graders.coordinates import row_frame, unscaled_frame
 from vlm_grpo.rewards.graders.table import GRADERS, Task
 from vlm_grpo.rewards.graders.verbatim import verbatim_answer, verbatim_gold
 from vlm_grpo.rewards.workers.pool import Failure, shared_pool
 
 COUNTED = ("timeouts", "crashes", "unreadable_golds")
-GOLD_COLUMNS = ("solution", "answers", "choices", "options", "grader", "reward", "gold_box_format")
+MAX_QUESTION = 600  # characters, at its end
+BOX_COLUMNS = ("gold_box_format", "gold_box_convention")
+GOLD_COLUMNS = ("solution", "answers", "choices", "options", "grader", "reward", READ_AS, *BOX_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def grade(name: str, attempts: list[Attempt]) -> Grades:
 
 def read_golds(name: str, rows: Sequence[dict[str, Any]]) -> list[Golds]:
     """Rows with equal golds, such as a group's, are read once."""
-    rows = [{column: row[column] for column in GOLD_COLUMNS if column in row} for row in rows]
+    rows = [{it: row[it] for it in GOLD_COLUMNS if it in row} | {"problem": question_text(row)} for row in rows]
     keys = list(map(repr, rows))
     distinct = dict(zip(keys, rows, strict=True))
     golds = dict(zip(distinct, _read_distinct(name, list(distinct.values())), strict=True))
@@ -73,7 +76,7 @@ def right_threshold(name: str, columns: dict[str, Any]) -> float:
 
 def answer_classes(texts: Sequence[str], example: Example) -> list[int | None]:
     """Number the answers in order of first appearance. Equal answers share a number; no answer is None."""
-    columns = {"solution": example.solution} | example.columns
+    columns = {"solution": example.solution, "problem": example.problem} | example.columns
     gold = _gold_tasks("accuracy", columns)[0]
     gold = gold._replace(gold="", grader=gold.grader if gold.gold else "math")
     found = {at: task for at, text in enumerate(texts) if (task := _answer_task(gold, Attempt(text, False, {})))}
@@ -121,7 +124,9 @@ def _gold_task(name: str, columns: dict[str, Any]) -> Task:
     if grader == "boxed" and isinstance(solution, str) and "<answer>" not in solution:
         box = last_boxed(solution)  # an exact match keeps the full stop and the asterisks that others drop
         gold = box.texts[0] if box else gold if solution.strip().startswith("$") else solution.strip()
-    task = Task("gold", grader, gold, choices=read_choices(columns) if "choices" in takes else ())
+    task = Task("gold", grader, gold, choices=row_choices(columns, unstyle(gold).strip()) if "choices" in takes else ())
+    if "problem" in takes:
+        return task._replace(problem=question_text(columns)[-MAX_QUESTION:])
     if "answers" in takes:
         return task._replace(answers=tuple(map(verbatim_gold, accepted_answers(columns.get("answers")))))
     return task._replace(frame=unscaled_frame(columns)) if "frame" in takes else task

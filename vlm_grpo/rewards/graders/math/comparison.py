@@ -10,7 +10,7 @@ from types import ModuleType
 from vlm_grpo.rewards.graders.answer import unstyle
 from vlm_grpo.rewards.graders.math.units import DEGREE, PERCENT, Unit
 from vlm_grpo.rewards.graders.math.values import Value, read_value
-from vlm_grpo.rewards.graders.sentence import same_noun
+from vlm_grpo.rewards.graders.sentence import has_unknown_unit, same_noun
 from vlm_grpo.rewards.graders.text import read_text
 
 _DECIMAL = re.compile(r"[-+]?[0-9]+(?:\.([0-9]+))?")
@@ -38,7 +38,15 @@ def read_math_gold(text: str) -> Value | None:
 
 
 def compare_math(answer: Value, gold: Value) -> float:
-    return float(_equal(answer, gold) and (bool(gold.shape) or same_noun(answer.source, gold.source)))
+    return float(_equal(answer, gold) and (bool(gold.shape) or _same_words(answer, gold)))
+
+
+def _same_words(answer: Value, gold: Value) -> bool:
+    """A unit that we do not know is still not the one that the other side has. A percentage may be of anything."""
+    known, other = (answer, gold) if answer.unit else (gold, answer)
+    if known.unit not in (None, PERCENT) and not other.unit and has_unknown_unit(other.source):
+        return False
+    return same_noun(answer.source, gold.source)
 
 
 def read_number(text: str, bare: bool = False) -> float | None:
@@ -144,10 +152,27 @@ def _scaled(latex: str, factor: str) -> str:
 
 
 def _same_formula(answer: str, gold: str) -> bool:
+    if _names(answer) != _names(gold):
+        return False
     left, right = plain_number(answer), plain_number(gold)
-    if left is not None and right is not None:
-        return left == right or _is_rounding(answer, gold)
-    return bool(_algebra().same(answer, gold)) or _is_rounding(answer, gold)
+    is_equal = left == right if left is not None and right is not None else bool(_algebra().same(answer, gold))
+    return is_equal or _is_rounding(answer, gold) or _was_printed(gold, answer)
+
+
+def _names(latex: str) -> set[str]:
+    """Three capitals in a row are a word or a name, and not a product. An angle's may be read backwards."""
+    runs = re.findall(r"(\\angle ?|\\triangle ?)?(?<![A-Z])([A-Z]{3,})", latex)
+    return {min(run, run[::-1]) if mark else run for mark, run in runs if "tri" not in mark}
+
+
+def _was_printed(gold: str, answer: str) -> bool:
+    """A program wrote 0.6666666666666666 for 2/3. The answer may be exact, or rounded as for any endless decimal."""
+    if not re.fullmatch(r"-?\d+\.0*[1-9]\d{5,}|-?[1-9]\d*\.\d{6,}", gold) or not (value := _number(answer)):
+        return False
+    places = len(gold.partition(".")[2])
+    if _DECIMAL.fullmatch(answer) and places >= 10 and (given := len(answer.partition(".")[2])) >= 2:
+        places = min(places, given)  # but 0.015625 may be exact
+    return abs(value - Fraction(gold)) <= max(Fraction(1, 2 * 10**places), abs(value) / 10**14)
 
 
 def _is_rounding(answer: str, gold: str) -> bool:

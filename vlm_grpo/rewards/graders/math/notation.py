@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from vlm_grpo.rewards.graders.answer import unstyle
+from vlm_grpo.rewards.graders.math.units import is_unit
 from vlm_grpo.rewards.graders.number_words import with_digits
 
 OPENERS, CLOSERS = "([{", ")]}"
@@ -21,18 +22,9 @@ _SYMBOLS = str.maketrans(
     | {"√": r"\sqrt ", "∛": r"\sqrt[3] ", "∜": r"\sqrt[4] ", "∴": " ", "⟨": "(", "⟩": ")"}
     | {"α": r"\alpha ", "β": r"\beta ", "θ": r"\theta ", "λ": r"\lambda ", "φ": r"\phi ", "ω": r"\omega "}
 )
-_PARTS = {
-    "half": 2,
-    "halves": 2,
-    "third": 3,
-    "quarter": 4,
-    "fourth": 4,
-    "fifth": 5,
-    "sixth": 6,
-    "eighth": 8,
-    "tenth": 10,
-}
-_POWERS = {"thousand": 3, "million": 6, "billion": 9, "万": 4, "亿": 8}
+_ORDINALS = ("third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+_PARTS = {"half": 2, "halves": 2, "quarter": 4} | {word: parts for parts, word in enumerate(_ORDINALS, 3)}
+_POWERS = {"thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
 
 _RULES = [
     (re.compile(pattern), replacement)
@@ -107,6 +99,8 @@ _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3}
 def normalise(text: str) -> str:
     text = _unicode(unstyle(text, pad=" ")).strip()
     text = re.sub(r"(?<=\S)(?<![-+=,:.(\[{$\\])[ \t]*\n\s*(?![-+=\s)\]}$]|\\[\])]|\\end)", _line_break, text)
+    if re.fullmatch(r"[^-+=^\\(]*\d%? [A-Za-z ]*[A-Z]{3}[A-Za-z .]*", text):  # 4 PLUM TARTS is no product
+        text = re.sub(r"\b[A-Z]{2,}\b", lambda word: word[0] if is_unit(word[0]) else word[0].lower(), text)
     if re.search("[A-Za-z]{3}|[万亿]", text):
         text = _spelled_numbers(text)
     for pattern, replacement in _RULES:
@@ -150,7 +144,7 @@ def _unicode(text: str) -> str:
 
 
 def _spelled_numbers(text: str) -> str:
-    text = re.sub(rf"(?<=\d) ?({'|'.join(_POWERS)})", lambda m: rf"\cdot 10^{{{_POWERS[m[1]]}}} ", text)
+    text = re.sub(rf"(?i)(?<=\d) ?({'|'.join(_POWERS)})s?", lambda m: rf"\cdot 10^{{{_POWERS[m[1].lower()]}}} ", text)
     text = with_digits(text)
     return re.sub(
         rf"\b(\d+|(?<=and )a)[- ]({'|'.join(_PARTS)})s?$", lambda m: f"{m[1].replace('a', '1')}/{_PARTS[m[2]]}", text

@@ -19,6 +19,7 @@ length 1/10 dm|decimeter|decimetre|分米
 length 1 m|meter|metre|米
 length 1000 km|kilometer|kilometre|千米|公里
 length 1/1000000000 nm|nanometer|nanometre
+length 1/1000000 μm|um|micron|micrometer|micrometre
 length 0.0254 in|inch|inches|英寸
 length 0.3048 ft|foot|feet|英尺
 length 0.9144 yd|yard
@@ -26,8 +27,10 @@ length 1609.344 mi|mile|英里
 length 1852 nmi|nautical mile|海里
 length^2 10000 hectare|公顷
 length^3 1/1000 L|l|liter|litre|升
-length^3 1/1000000 mL|ml|milliliter|millilitre|毫升
+length^3 1/1000000 mL|ml|cc|milliliter|millilitre|毫升
+length^3 1/10000 dL|dl
 mass 1/1000 mg|milligram|毫克
+mass 1/1000000 mcg|μg|ug|microgram|微克
 mass 1 g|gram|克
 mass 1000 kg|kilogram|千克|公斤
 mass 1000000 ton|tonne|吨
@@ -66,9 +69,11 @@ current 1/1000 mA
 resistance 1 Ω|ohm|\\Omega
 pressure 1 Pa|pascal
 pressure 1000 kPa
+pressure 133.322 mmHg|mm Hg
 frequency 1 Hz|hertz
 frequency 1000 kHz
 amount 1 mol|mole
+amount 1/1000 mmol
 morning 1 a.m|a.m.|am|AM
 afternoon 1 p.m|p.m.|pm|PM
 plain 1 unit|单位|个单位|个|只|条|人|次|种|件|本|张|块|名|辆|棵|岁|倍
