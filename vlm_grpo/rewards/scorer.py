@@ -208,13 +208,13 @@ class Scorer:
         return name
 
 
-def check_reward_flags(rewards: Sequence[Any], flags: Any) -> None:
-    """Refuse what a `Scorer` would, before any weights are loaded. A reward model's name is not known until then."""
+def check_reward_flags(rewards: Sequence[Any], flags: Any) -> Scorer:
+    """Refuse what a `Scorer` would, before any weights are loaded. The result lacks the reward models."""
     funcs, flags = named_functions(each for each in rewards if not isinstance(each, str)), flags_of(RewardFlags, flags)
-    if len(funcs) < len(rewards):
+    if len(funcs) < len(rewards):  # a reward model's name is not known yet
         flags = replace(flags, accuracy_reward=next(iter(funcs), None))
-    if funcs:
-        Scorer(funcs, flags=flags).connect_judges()
+    (scorer := Scorer(funcs, flags=flags)).connect_judges()
+    return scorer
 
 
 def _final_texts(group: Group, texts: list[str]) -> list[str]:
