@@ -13,7 +13,7 @@ Options = dict[str, str]
 """Texts in letter order, by the label that the data gave them. A letter that is skipped has an empty text."""
 
 KIND = r"(?i:option|choice|caption|sentence|statement|description)"  # as in `Caption A:`
-LABEL = rf"(?:{KIND} )?(?:[(\[（]{{0}}[)\]）][.:]?|{{0}}\s?[).:：．、])\s*"
+LABEL = rf"(?:{KIND}\s)?(?:[(\[（]{{0}}[)\]）][.:]?|{{0}}\s?[).:：．、])\s*"
 GAP = r"(?:[,;|]\s*|\s+)(?:or )?"  # before a label
 MAX_LISTING = 10_000  # characters, at the end of a question
 REMEDY = 'Write them as a list, such as ["red", "blue"], or pass --options_column none.'
