@@ -247,6 +247,13 @@ def test_a_4_bit_7b_model_on_one_24_gb_card_gets_vllm_in_fp8(plan):
     assert chosen["engine_cache_tokens"] > 16384 and chosen["seconds_per_step"] < without["seconds_per_step"] / 2
 
 
+def test_a_sync_sends_only_the_adapter_unless_it_must_be_merged(plan):
+    settings = LORA | {"use_vllm": True, "dtype": "bfloat16"}
+    plain, merged = plan(SEVEN_B, **settings), plan(SEVEN_B, use_dora=True, **settings)
+    assert merged["seconds_per_step"] - plain["seconds_per_step"] == pytest.approx(1.1, abs=0.1)  # 16.6 GB at 15 GB/s
+    assert ["merges the adapter" in " ".join(each["assumptions"]) for each in (plain, merged)] == [False, True]
+
+
 def test_the_readmes_command_fits_eight_gpus(plan):
     command = (ROOT / "README.md").read_text().replace("\\\n", "").partition("\nvlm-grpo plan ")[2].splitlines()[0]
     result = plan(HYBRID_9B, *shlex.split(command.replace(f"--model_name_or_path {HYBRID_9B}", "")))
@@ -314,7 +321,10 @@ def test_the_text_has_every_part_and_nothing_is_left_behind(capsys, tmp_path, mo
         ({"use_vllm": True, "vllm_enable_sleep_mode": True}, "--vllm_mode colocate"),
         ({"model_name_or_path": ROOT / "tests"}, "config.json"),
         ({"use_peft": True, "lora_target_modules": "nothing"}, "--lora_target_modules"),
-        ({"use_vllm": True, "load_in_4bit": True}, "there is no adapter"),
+        ({"use_vllm": True, "load_in_4bit": True}, "exactly one LoRA adapter"),
+        (LORA | {"use_vllm": True, "load_in_4bit": True, "use_dora": True}, "DoRA"),
+        (LORA | {"use_vllm": True, "vllm_quantization": "fp8", "bf16": False}, "16 bits"),
+        (LORA | {"vllm_quantization": "fp8"}, "Add --use_vllm true"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(settings, message, tiny_model, capsys):

@@ -37,6 +37,7 @@ def test_the_limit_follows_the_precision_and_the_share(tmp_path):
         return max_num_seqs(config, VLLMSettings(**settings), policy, H100)
 
     assert rows("float32") < rows() == rows("float32", dtype="bfloat16")
+    assert rows(mode="colocate") < rows(mode="colocate", quantization="fp8")
     assert rows(engine_kwargs={"gpu_memory_utilization": 0.4}) == rows(gpu_memory_utilization=0.4) < rows()
     assert rows(gpu_memory_utilization=0.1) == 1  # vLLM then says that its share is too small
 

@@ -105,7 +105,7 @@ def max_num_seqs(
     model = size_of(model_from_config(config, settings.trust_remote_code))
     share = settings.engine_kwargs.get(SHARE, settings.memory_share)
     value_bytes = bytes_of(dtype if settings.dtype == "auto" else settings.dtype, config)
-    gpu = VLLMGpu(model, gpu_memory, share, settings.tensor_parallel_size, value_bytes)
+    gpu = VLLMGpu(model, gpu_memory, share, settings.tensor_parallel_size, value_bytes, bool(settings.quantization))
     return rows if (rows := gpu.most_rows()) < gpu.default_rows else None
 
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Grad
 from transformers.modeling_utils import set_zero3_state
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.families.adapters import why_merged
 from vlm_grpo.families.pretrained import load_config
 from vlm_grpo.packing.mlp import is_swiglu
 
@@ -165,7 +166,7 @@ def size_of(model: Any) -> ModelSize:
         pixels_per_patch=3 * (_first(vision, "temporal_patch_size") or 1) * (_first(vision, "patch_size") or 0) ** 2,
         delta_nets=_delta_nets(text),
         context=_first(text, "max_position_embeddings") or 4096,
-        why_merged=None if has_adapter else "there is no adapter",
+        why_merged=why_merged(model),
         config=config,
     )
 

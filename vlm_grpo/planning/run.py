@@ -88,6 +88,7 @@ class Run:
     vllm_tensor_parallel_size: int
     vllm_data_parallel_size: int
     vllm_quantization: str | None
+    vllm_model_impl: str
     vllm_max_model_length: int | None
     vllm_bucket_mb: float
     vllm_engine_kwargs: dict[str, Any]
@@ -202,17 +203,19 @@ class Run:
     @property
     def why_merged(self) -> str | None:
         """Why every sync sends vLLM the whole model. None if it sends only the adapter."""
-        narrow = self.compute_bytes == 2 or not self.on_gpu
-        return self.model.why_merged or (None if narrow else "its kernels need 16 bits on a GPU")
+        has_kernels = self.vllm_model_impl == "vllm" and (self.compute_bytes == 2 or not self.on_gpu)
+        return self.model.why_merged or (None if has_kernels else "vLLM's LoRA needs its own models, in 16 bits")
 
     @property
     def engine_fault(self) -> str | None:
-        if not (self.use_vllm and (self.quantized_bits or self.vllm_quantization) and self.why_merged):
-            return None
-        return (
-            f"With quantised weights, vLLM must take an adapter as it is. It cannot, because {self.why_merged}. Use "
-            "plain LoRA, drop the quantisation, or pass --use_vllm false."
-        )
+        if self.vllm_quantization and not (self.use_vllm and self.on_gpu):
+            return "vllm_quantization needs vLLM on a GPU. Add --use_vllm true, or drop it."
+        if self.use_vllm and (self.quantized_bits or self.vllm_quantization) and self.why_merged:
+            return (
+                f"Quantised weights need a LoRA adapter that vLLM applies itself, but {self.why_merged}. Use plain "
+                "LoRA, drop the quantisation, or pass --use_vllm false."
+            )
+        return None
 
 
 def bytes_of(dtype: Any, config: Any) -> int:
