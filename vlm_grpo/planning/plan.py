@@ -134,7 +134,7 @@ class Plan:
         lines = [
             f"Memory: every prompt has {lengths.prompt:,} tokens, {lengths.images:,} of them for images and videos, "
             f"and every completion has {lengths.completion:,}.",
-            f"Weights have {8 * run.weight_bytes} bits, and products are computed in {8 * run.compute_bytes} bits.",
+            f"Weights have {run.quantized_bits or 8 * run.weight_bytes} bits, and products {8 * run.compute_bytes}.",
             f"Time: {speed.name}, with completions of half the limit on average, and no time for rewards, validation "
             "or saving. It can be wrong by a factor of two or more.",
         ]
