@@ -14,7 +14,7 @@ import psutil
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
-QUICK_START = {"PYTHONPATH": str(ROOT / "tests/start_up"), "TEST_WITHOUT": "vllm mlflow wandb sklearn"}
+QUICK_START = {"PYTHONPATH": str(ROOT / "tests/start_up"), "TEST_WITHOUT": "vllm mlflow wandb sklearn bitsandbytes"}
 AS_INSTALLED = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}  # undoes QUICK_START
 
 

@@ -25,7 +25,7 @@ def parts_importing(library):
     [
         ("trl", {"training", "cli", "tools", "config", "distributed"}),
         ("accelerate", {"training", "config", "grpo"}),
-        ("deepspeed", {"distributed", "engines"}),
+        ("deepspeed", {"distributed", "engines", "checkpoints"}),
         ("vllm", {"engines"}),
         ("vlm_grpo.training", {"training", "cli", "demo", "__init__.py"}),
     ],

@@ -15,7 +15,7 @@ from tests.toy_rewards import varied
 from tests.training.fixtures import GROUP, fixed_rollouts, history, make_trainer, stock_rows
 from vlm_grpo import VLMGRPOTrainer
 from vlm_grpo.checkpoints.folders import MANIFEST, find_checkpoint
-from vlm_grpo.errors import CheckpointError, RewardError, TrainingError
+from vlm_grpo.errors import CheckpointError, ConfigError, RewardError, TrainingError
 from vlm_grpo.families.pretrained import load_model
 from vlm_grpo.runlog import read_events
 
@@ -307,18 +307,14 @@ def test_a_curriculum_that_leaves_every_group_out_says_so(tiny_model, tmp_path, 
     make_trainer(tiny_model(), tmp_path / "half", reward=partial_credit, right_threshold=0.5, **flags).train()
 
 
-def test_the_old_final_model_of_an_extended_run_is_not_used_in_silence(run, tmp_path, caplog):
-    def warns():
-        caplog.clear()
-        load_model(str(tmp_path), "auto")
-        return "before its run was extended" in caplog.text
-
+def test_the_old_final_model_of_an_extended_run_is_refused(run, tmp_path):
     run().save_model()
-    assert not warns()
+    load_model(str(tmp_path), "auto")
     extended = run(max_steps=3, resume_from_checkpoint="auto")
-    assert warns()
+    with pytest.raises(ConfigError, match="before its run was extended"):
+        load_model(str(tmp_path), "auto")
     extended.save_model()
-    assert not warns()
+    load_model(str(tmp_path), "auto")
 
 
 def test_a_resume_from_an_early_checkpoint_never_replaces_later_ones_unasked(run, tmp_path):

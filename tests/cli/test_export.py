@@ -1,6 +1,7 @@
 """`export`, and an adapter's folder as the model of the other commands."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -11,11 +12,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tests import tiny
-from tests.launching import flags, logged, write_rows
+from tests.launching import flags, launch, logged, write_rows
 from vlm_grpo.cli import main
 from vlm_grpo.families import family_from_pretrained
+from vlm_grpo.families.stored import BASE_DIGEST, stored_digest, stored_tensors
+from vlm_grpo.runlog.trained import SETTINGS, trained_settings
 
 PIXELS = 2_000_000  # over the limit that a model gets by default
+IN_BF16 = """
+import runpy, transformers.training_args
+transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+runpy.run_module("vlm_grpo", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +37,7 @@ def saved(tiny_model, tmp_path_factory):
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=1e-4)
     adapted.save_pretrained(folder / "adapter")
+    (folder / "adapter" / BASE_DIGEST).write_text(stored_digest(str(folder / "base")))
     family_from_pretrained(tiny_model(), max_pixels=PIXELS).processor.save_pretrained(folder / "adapter")
     return folder
 
@@ -72,7 +81,6 @@ def test_a_dtype_that_rounds_the_update_away_is_warned_of_with_the_true_share(sa
     assert main(["export", "large", "--output", "again"]) == 0
     assert "round" not in caplog.text
     torch.testing.assert_close(load_file("again/model.safetensors"), load_file("large/model.safetensors"))
-    assert main(["export", "large", "--output", "half", "--dtype", "float16"]) == 0 and "rounds" in caplog.text
 
 
 def with_config(**changes):
@@ -88,6 +96,8 @@ def with_config(**changes):
         ("adapter_config.json", with_config(target_modules=["q_proj"]), "missing adapter keys"),
         ("adapter_model.safetensors", Path.unlink, "has no adapter_model.safetensors"),
         ("adapter_model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-9]), "files are complete"),
+        (BASE_DIGEST, lambda path: path.write_text("0123"), "was trained on other weights"),
+        ("outdated.txt", Path.touch, "before its run was extended"),
         ("../out", lambda path: shutil.copytree("adapter", path), "already exists"),
     ],
 )
@@ -96,6 +106,83 @@ def test_what_cannot_be_exported_gets_one_message_and_writes_nothing(adapter, ca
     before = set(Path().rglob("*"))
     assert main(["export", "adapter", "--output", "out"]) == 1
     assert message in capsys.readouterr().err and set(Path().rglob("*")) == before
+
+
+def test_an_empty_folder_that_cannot_be_replaced_is_filled(adapter):
+    Path("disk/lost+found").mkdir(parents=True)
+    before = os.stat("disk").st_ino  # a mount point must stay the same folder
+    assert main(["export", "adapter", "--output", "disk"]) == 0
+    assert os.stat("disk").st_ino == before and not list(Path("disk").glob(".*")) and tiny.load("disk")
+
+
+def train(model, *more):
+    usual = flags(model_name_or_path=model, dataset_name=write_rows(Path.cwd()), max_steps=2, max_completion_length=4)
+    return ["train", *usual, *flags(reward_funcs="tests.toy_rewards:varied", output_dir=Path("run").resolve()), *more]
+
+
+@pytest.fixture
+def base(saved, tmp_path, monkeypatch):
+    """With a tensor that Transformers does not load."""
+    monkeypatch.chdir(tmp_path)
+    path = Path(shutil.copytree(saved / "base", "base"), "model.safetensors")
+    save_file(load_file(path) | {"mtp.fc.weight": torch.ones(2, 2)}, path, {"format": "pt"})
+    return path.resolve()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_is_merged_only_into_the_base_that_its_checkpoint_names(base, capsys, dtype):
+    assert main(train("base", *flags(use_peft=True, lora_target_modules="v_proj", dtype=dtype))) == 0
+    for path in Path("run").rglob(BASE_DIGEST):  # as the last release saved it
+        path.unlink()
+    assert main(["export", "run", "--output", "out"]) == 0 and "mtp.fc.weight" in stored_tensors("out")
+    save_file({name: 1.01 * weight for name, weight in load_file(base).items()}, base, {"format": "pt"})
+    for folder in ("run", "run/checkpoint-2"):
+        assert main(["export", folder, "--output", "other"]) == 1
+        assert "was trained on other weights" in capsys.readouterr().err and not Path("other").exists()
+    shutil.copytree("run", "copy", ignore=lambda _, names: [name for name in names if "adapter_" not in name])
+    assert main(["export", "copy", "--output", "other"]) == 0
+
+
+@pytest.mark.slow
+def test_a_short_run_in_16_bits_on_zero_3_is_exported_with_all_that_it_learnt(base, capsys, caplog):
+    prompt = flags(system_prompt="/no_think", max_frames=6, bf16=True, dtype="bfloat16", learning_rate=1e-6)
+    Path("in_bf16.py").write_text(IN_BF16)
+    with launch([Path("in_bf16.py").resolve(), *train(base.parent, *prompt)], "log") as run:
+        run.succeed()
+    assert main(["export", "run", "--output", "out"]) == 0 and "Load this model in float32" in capsys.readouterr().err
+    name = "model.layers.0.mlp.up_proj.weight"
+    start, rounded, exported = (stored_tensors(folder)[name] for folder in ("base", "run", "out"))
+    assert exported.bfloat16().equal(rounded)
+    assert (rounded != start).float().mean() < 0.2 and (exported != start).float().mean() > 0.9
+    assert main(["export", "run", "--output", "small", "--dtype", "bfloat16"]) == 0 and "round back" in caplog.text
+
+    assert main(["export", "out", "--output", "again"]) == 0
+    for folder in ("out", "again"):
+        settings, text = trained_settings(Path(folder)), Path(folder, SETTINGS).read_text()
+        assert (settings["system_prompt"], settings["max_frames"]) == ("/no_think", 6)
+        assert str(Path.cwd()) not in text and "mtp.fc.weight" in stored_tensors(folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [3, 4]},
+    ],
+)
+def test_an_adapter_on_a_tied_head_or_embedding_is_exported_exactly(tmp_path, options):
+    model = tiny.load(tiny.save("text", tmp_path / "base", text={"tie_word_embeddings": True}))
+    adapted = get_peft_model(model, LoraConfig(r=4, **options))
+    for weight in filter(lambda weight: weight.requires_grad, adapted.parameters()):
+        weight.data += 0.05 * torch.randn_like(weight)
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert main(["export", str(tmp_path / "adapter"), "--output", str(tmp_path / "out")]) == 0
+    row = torch.arange(8)[None]
+    torch.testing.assert_close(tiny.load(tmp_path / "out")(row).logits, adapted(row).logits, atol=1e-5, rtol=0)
 
 
 @pytest.mark.slow

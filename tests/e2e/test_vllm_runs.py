@@ -109,7 +109,7 @@ def test_a_lora_run_outlives_a_killed_and_a_frozen_engine_and_stops_when_restart
     job.assert_fresh(6)
     assert len({engine for [engine] in job.seen(0, "engines")}) == 3
     assert all(len(set(job.seen(rank, "frozen"))) == 1 for rank in range(2))
-    assert (job.out / "checkpoint-6" / "adapter_model.safetensors").exists()
+    assert main(["export", str(job.out / "checkpoint-6"), "--output", str(job.folder / "export")]) == 0
 
 
 def test_colocated_engines_sleep_once_per_step_and_wake_with_the_current_lora_weights(job):

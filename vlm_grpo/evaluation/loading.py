@@ -68,8 +68,8 @@ def open_policy(
         fleet = Fleet(replace(settings, max_num_seqs=max_num_seqs(family.config, settings, dtype)), Ranks())
     model = load_model(args.model_name_or_path, dtype, args.trust_remote_code, args.model_revision)
     if isinstance(model, PeftModel):  # merged only if it must be, since that can round a small update away
-        must_merge, own = fleet and not Blueprint.of(model, family, fleet.settings).lora, model.dtype
-        model = merge(model.float(), own)[0] if must_merge else model.get_base_model()
+        must_merge = fleet and not Blueprint.of(model, family, fleet.settings).lora
+        model = merge(model, model.dtype)[0] if must_merge else model.get_base_model()
     if torch.cuda.is_available() and not fleet:  # vLLM gets its weights from host memory
         model.cuda()
     engine = build_engine(model, family, toolbox, fleet)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.families.stored import BASE_DIGEST, stored_digest
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -47,10 +50,13 @@ def base_of(name_or_path: str, revision: str | None = None) -> tuple[str, str | 
     return config.get("base_model_name_or_path", name_or_path), revision or config.get("revision")
 
 
-def attach(base: Any, folder: str, **options: Any) -> Any:
-    """A `PeftModel`. By default PEFT only warns of weights that do not fit, and leaves those layers as they were."""
+def attach(base: PreTrainedModel, folder: str, revision: str | None = None, **options: Any) -> PeftModel:
+    """By default PEFT only warns of weights that do not fit, and leaves those layers as they were."""
     if not any(Path(folder, name).is_file() for name in WEIGHTS):  # PEFT would look for the folder's name on the Hub
         raise ConfigError(f"{folder} has no {WEIGHTS[0]}. Copy the adapter's folder again.")
+    recorded = Path(folder, BASE_DIGEST)
+    if recorded.is_file() and stored_digest(*base_of(folder, revision)) not in (None, recorded.read_text().strip()):
+        raise other_base(folder, base.name_or_path)
     try:
         model = PeftModel.from_pretrained(base, folder, torch_device="cpu", strict_adapter_check="error", **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
@@ -61,6 +67,14 @@ def attach(base: Any, folder: str, **options: Any) -> Any:
     if model.active_peft_config.is_prompt_learning:
         raise ConfigError(f"{folder} holds a tuned prompt, which is not supported. Give a LoRA adapter or a model.")
     return model
+
+
+def other_base(folder: str, base: str) -> ConfigError:
+    return ConfigError(
+        f"The adapter in {folder} was trained on other weights than {base} now has. Put that model back, or give its "
+        f"place as base_model_name_or_path in {CONFIG}. To use this one all the same, copy the adapter_* files to a "
+        "new folder."
+    )
 
 
 def active_layers(model: nn.Module) -> dict[str, tuple[LoraLayer, str]]:
@@ -108,28 +122,34 @@ def why_merged(model: Any, float32_on_gpu: bool = False, model_impl: str = "vllm
 
 
 @torch.no_grad()
-def merge(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
-    """Merge a float32 `PeftModel`, and cast it. Warns if that loses much of the update.
-
-    Also returns the share of the changed weights that bfloat16 cannot tell from the base model's.
-    """
-    weights = list(adapted.parameters())
-    before = [_sample(weight) for weight in weights]
+def merge(adapted: PeftModel, dtype: torch.dtype) -> tuple[PreTrainedModel, float]:
+    """Merge in float32, and cast. Also returns what `lost_to_rounding` does."""
+    model = cast(adapted.get_base_model(), torch.float32)
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if isinstance(head, LoraLayer) or isinstance(table, LoraLayer):  # if they are tied, both would get the update
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.clone())
+    old = sampled(weights := list(model.parameters()))
     model = adapted.merge_and_unload(safe_merge=True)
-    old, new = torch.cat(before), torch.cat([_sample(weight) for weight in weights])
+    if not model.get_output_embeddings().weight.is_set_to(model.get_input_embeddings().weight):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if (new := sampled(weights)).equal(old):
+        logger.warning("The adapter changes no weight of the layers that it adapts. Did the run earn any reward?")
+    return cast(model, dtype), lost_to_rounding(old, new, dtype)
+
+
+def lost_to_rounding(old: Tensor, new: Tensor, dtype: torch.dtype) -> float:
+    """The share of the changed values that bfloat16 cannot tell from the old ones. Warns if `dtype` loses many."""
     old, new = old[old != new], new[old != new]
     lost = {kind: float((old.to(kind) == new.to(kind)).sum() / max(len(old), 1)) for kind in (dtype, torch.bfloat16)}
-    if not len(old):
-        logger.warning("The adapter changes no weight of the layers that it adapts. Did the run earn any reward?")
-    elif lost[dtype] >= LOST_SHARE:
+    if lost[dtype] >= LOST_SHARE:
         logger.warning(
-            f"In {str(dtype).removeprefix('torch.')}, {lost[dtype]:.0%} of the weights that the adapter changes round "
-            "back to their old values, so the merged model loses part of its training. Use --dtype float32."
+            f"In {str(dtype).removeprefix('torch.')}, {lost[dtype]:.0%} of the weights that training changed round "
+            "back to their old values, so the model loses part of what it learnt. Use --dtype float32."
         )
-    return _cast(model, dtype), lost[torch.bfloat16]
+    return lost[torch.bfloat16]
 
 
-def _cast(model: Any, dtype: torch.dtype) -> Any:
+def cast(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """As if it had been loaded in `dtype`. `model.to` would also round the rotary frequencies."""
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
@@ -138,5 +158,6 @@ def _cast(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def _sample(weight: torch.Tensor) -> torch.Tensor:
-    return weight.detach().flatten()[:: weight.numel() // SAMPLE | 1].float().clone()
+def sampled(weights: Iterable[Tensor]) -> Tensor:
+    parts = (weight.detach().flatten()[:: weight.numel() // SAMPLE | 1].float() for weight in weights)
+    return torch.cat([torch.zeros(0), *parts])

@@ -1,8 +1,6 @@
 """Gemma 3 and 4: sliding windows, and images whose tokens see each other in both directions."""
 
-import copy
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch import Tensor
 
@@ -35,12 +33,6 @@ class Gemma4(ScaledVision):
     @property
     def whole_image_kinds(self) -> tuple[str, ...]:
         return (SLIDING,) if self.config.text_config.use_bidirectional_attention == "vision" else ()
-
-    def save_for_engine(self, folder: str | Path) -> None:
-        config = copy.deepcopy(self.config)  # vLLM reads the budget from here, and not from the processor
-        config.vision_config.default_output_length = self.processor.image_processor.max_soft_tokens
-        config.save_pretrained(folder)
-        self.processor.save_pretrained(folder)
 
     def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
         """The limits choose the budget: the nearest to the processor's own that lies between them."""

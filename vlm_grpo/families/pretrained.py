@@ -1,37 +1,62 @@
 """A model's files, from a Hub name, a model's folder or an adapter's folder."""
 
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    modeling_utils,
+)
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import CONFIG, adapter_config, attach, base_of
 from vlm_grpo.families.expert_layout import keep_hub_layout
-from vlm_grpo.terminal import printable
 
 OUTDATED = "outdated.txt"  # beside a run's final model, once the run has saved a later checkpoint
 
-logger = logging.getLogger(__name__)
 
-
-def warn_if_outdated(name_or_path: str) -> None:
-    if Path(name_or_path, OUTDATED).is_file():
-        logger.warning(
-            f"The model in {printable(name_or_path)} is from before its run was extended, and the run has not ended "
-            "again. For the later weights, give one of its checkpoint-N folders."
+def refuse_outdated(name_or_path: str) -> None:
+    if (mark := Path(name_or_path, OUTDATED)).is_file():
+        raise ConfigError(
+            f"The model in {name_or_path} is from before its run was extended, and the run has not ended again. For "
+            f"the later weights, give one of its checkpoint-N folders. To use these, delete {mark}."
         )
 
 
+@contextmanager
+def refusing_missing_weights() -> Iterator[None]:
+    """Around any call of `from_pretrained`, which would only warn, and leave such weights random."""
+    report = modeling_utils.log_state_dict_report
+
+    def refuse_or_report(*, loading_info: Any, pretrained_model_name_or_path: str, **others: Any) -> None:
+        if missing := sorted(loading_info.missing_keys):
+            raise ConfigError(
+                f"{pretrained_model_name_or_path} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
+                "which would be random. Give a whole checkpoint."
+            )
+        report(loading_info=loading_info, pretrained_model_name_or_path=pretrained_model_name_or_path, **others)
+
+    with patch.object(modeling_utils, "log_state_dict_report", refuse_or_report):
+        yield
+
+
 def load_config(name_or_path: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+    """Every command reads the config before the weights."""
+    refuse_outdated(name_or_path)
     base, revision = base_of(name_or_path, revision)
     try:
         config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code, revision=revision)
     except (OSError, ValueError) as error:
         raise _unloadable(name_or_path, base, error) from error
-    keep_hub_layout(config)  # every command reads the config before the weights
+    keep_hub_layout(config)
     return config
 
 
@@ -50,21 +75,16 @@ def load_processor(name_or_path: str, config: Any, trust_remote_code: bool = Fal
 
 def load_model(name_or_path: str, dtype: Any, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """On the CPU, for inference. An adapter's folder gives a `PeftModel`."""
-    warn_if_outdated(name_or_path)
     base, revision = base_of(name_or_path, revision)
     source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
     has_images = hasattr(load_config(name_or_path, **source), "vision_config")
     loader = AutoModelForImageTextToText if has_images else AutoModelForCausalLM
     try:
-        model, loading = loader.from_pretrained(base, dtype=dtype, output_loading_info=True, **source)
+        with refusing_missing_weights():
+            model = loader.from_pretrained(base, dtype=dtype, **source)
     except (OSError, ValueError, SafetensorError) as error:
         raise ConfigError(f"Cannot load the weights of {base!r}: {error}") from error
-    if missing := sorted(loading["missing_keys"]):
-        raise ConfigError(
-            f"{base} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be random. "
-            "Give a whole checkpoint."
-        )
-    return (attach(model, name_or_path) if adapter_config(name_or_path) else model).eval()
+    return (attach(model, name_or_path, revision) if adapter_config(name_or_path) else model).eval()
 
 
 def _unloadable(name_or_path: str, source: str, error: Exception) -> ConfigError:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vlm_grpo.families.base import Family
 from vlm_grpo.families.smolvlm import SmolVLM
@@ -29,11 +31,23 @@ class EngineView:
         tensors = {name: value.mT if name.endswith(self.transposed) else value for name, value in tensors.items()}
         return {self.name(name): value[self.rows.get(name, ...)] for name, value in tensors.items()}
 
+    def build_into(self, model: PreTrainedModel) -> None:
+        """For a model that is about to be saved, so that stock vLLM needs no view."""
+        if self.renamed[0]:  # as in the Hub's files. By default, a model is saved under the names that it came with
+            model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
+        for name, value in self.vision_config.items():
+            setattr(model.config.vision_config, name, value)
+        for name, rows in self.rows.items():
+            table = model.get_parameter(name)
+            table.data = table.data[rows]
+
 
 def engine_view(family: Family, model: nn.Module, dtype: torch.dtype, model_impl: str = "vllm") -> EngineView:
     kind, own_code = family.config.model_type, model_impl != "transformers"
     if own_code and kind == "qwen3_vl_moe":  # vLLM reads its experts as the Hub's files have them
         return EngineView(transposed=(".experts.gate_up_proj", ".experts.down_proj"))
+    if kind == "gemma4" and family.has_tower:  # vLLM reads an image's budget from here, and not from the processor
+        return EngineView({"default_output_length": family.processor.image_processor.max_soft_tokens})
     if own_code and kind in ("gemma3", "llava_onevision"):
         return _siglip_view(family.config)
     return _smolvlm_view(family, model, dtype) if isinstance(family, SmolVLM) else EngineView()

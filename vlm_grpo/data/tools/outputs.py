@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vlm_grpo.atomic import written_whole
+from vlm_grpo.atomic import is_empty_folder, written_whole
 from vlm_grpo.errors import DataError
 
 
 def refuse_existing(path: Path) -> None:
-    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+    if os.path.lexists(path) and not is_empty_folder(path):
         raise DataError(f"{path} already exists, and nothing is overwritten. Choose another output, or delete it.")
 
 

@@ -30,7 +30,8 @@ class Blueprint:
         weights = PolicyWeights(model)
         dtype = str(weights.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype
         reason = why_merged(model, dtype == "float32" and settings.on_gpu, settings.model_impl, settings.max_videos > 0)
-        _check_precision(quantization or getattr(model.config, "quantization_config", None), settings, reason)
+        loaded = model.hf_quantizer.quantization_config if getattr(model, "is_quantized", False) else None
+        _check_precision(quantization or loaded, settings, reason)
         view = engine_view(family, weights.model, weights.dtype, settings.model_impl)
         return cls(weights.architecture, weights.tied, dtype, view.vision_config, {} if reason else _lora(model))
 
