@@ -27,6 +27,7 @@ use_vllm: true
 vllm_mode: colocate
 
 eval_on_start: true
+load_best_model_at_end: false
 eval_strategy: steps
 eval_steps: 40  # 5 rollouts
 num_generations_eval: 1

@@ -36,6 +36,7 @@ vllm_enable_sleep_mode: true
 vllm_gpu_memory_utilization: 0.45  # EasyR1's 0.6 needs the trainer's state moved off the GPU
 
 eval_on_start: true
+load_best_model_at_end: false
 eval_strategy: steps
 eval_steps: 20  # 5 rollouts
 num_generations_eval: 1

@@ -32,6 +32,7 @@ use_vllm: true
 vllm_mode: colocate
 
 eval_on_start: true
+load_best_model_at_end: false
 eval_strategy: steps
 eval_steps: 80  # 5 rollouts
 eval_temperature: 0.7

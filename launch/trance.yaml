@@ -29,6 +29,7 @@ vllm_gpu_memory_utilization: 0.7
 
 # The published run had no validation.
 eval_on_start: true
+load_best_model_at_end: false
 eval_strategy: steps
 eval_steps: 200
 num_generations_eval: 1

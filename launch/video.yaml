@@ -38,3 +38,4 @@ num_generations_eval: 1
 eval_temperature: 0.0
 save_steps: 100
 save_total_limit: 3
+validation_size: 0  # the published run trains on every row

@@ -37,6 +37,7 @@ bf16: true
 use_vllm: true
 
 eval_on_start: true
+load_best_model_at_end: false
 eval_strategy: steps
 eval_steps: 20
 num_generations_eval: 1

@@ -43,6 +43,13 @@ def write_rows(folder, images_per_row=(1, 0, 2, 0), repeats=2):
     return str(folder / "train.json")
 
 
+def write_held_out(rows):
+    """Beside a JSON or JSON Lines file of rows, the same with other questions."""
+    path = Path(rows).with_stem("held_out")
+    path.write_text(Path(rows).read_text().replace('"problem": "', '"problem": "And: '))
+    return str(path)
+
+
 class Launch:
     """A running command. Every process that it starts carries a mark in its environment, by which it is found."""
 

@@ -23,7 +23,7 @@ def parts_importing(library):
 @pytest.mark.parametrize(
     ("library", "parts"),
     [
-        ("trl", {"training", "cli", "tools", "config", "distributed"}),
+        ("trl", {"training", "cli", "tools", "config", "distributed", "methods"}),
         ("accelerate", {"training", "config", "grpo"}),
         ("deepspeed", {"distributed", "engines", "checkpoints"}),
         ("vllm", {"engines"}),

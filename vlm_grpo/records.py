@@ -307,6 +307,7 @@ class ScoredGroup(Group):
     accuracy: list[float | None]  # [G], the reward that says whether the answer is right
     failed: list[bool] = field(default_factory=list)  # [G] or empty; a reward gave no verdict, so the total is None
     advantages: list[float] = field(default_factory=list)  # [G]; empty in validation
+    disagreement: list[list[tuple[str, float]]] = field(default_factory=list)  # text, and teacher less student
     right_threshold: float = 1.0  # the accuracy from which an answer counts as right
 
     @property

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 
 from tests import tiny
 from tests.toy_rewards import varied
-from tests.training.fixtures import GROUP, fixed_rollouts, history, make_trainer, stock_rows
+from tests.training.fixtures import GROUP, fixed_rollouts, held_out_rows, history, make_trainer, stock_rows
 from vlm_grpo import VLMGRPOTrainer
 from vlm_grpo.checkpoints.folders import MANIFEST, find_checkpoint
 from vlm_grpo.errors import CheckpointError, ConfigError, RewardError, TrainingError
@@ -111,7 +111,7 @@ def test_resuming_a_finished_run_takes_no_further_step(run):
 
 @pytest.mark.parametrize("strategy", ["steps", "best"])
 def test_the_checkpoint_at_sigterm_is_kept_beside_the_best_one(run, tmp_path, strategy):
-    keywords = {"callbacks": [Terminate()], "eval_dataset": stock_rows(False)}
+    keywords = {"callbacks": [Terminate()], "eval_dataset": held_out_rows(False)}
     run(max_steps=9, save_total_limit=1, save_strategy=strategy, eval_strategy="steps", eval_steps=1, keywords=keywords)
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
 
@@ -179,7 +179,7 @@ def test_auto_names_a_damaged_checkpoint_that_it_passes_over_and_never_deletes_o
 
 def test_rotation_keeps_the_best_of_a_moved_folder_and_a_users_own_folder(tiny_model, tmp_path, monkeypatch):
     def train(folder, steps):
-        keywords = {"eval_dataset": stock_rows(False)}  # fixed rollouts, so the first result stays the best
+        keywords = {"eval_dataset": held_out_rows(False)}  # fixed rollouts, so the first result stays the best
         flags = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
         flags |= {"max_steps": steps, "save_total_limit": 2, "resume_from_checkpoint": "auto"}
         make_trainer(tiny_model("text"), folder, keywords=keywords, **flags).train()

@@ -10,8 +10,8 @@ import torch
 from transformers import TrainerCallback
 
 from tests import tiny
-from tests.launching import flags, launch, write_rows
-from tests.training.fixtures import GROUP, make_trainer, stock_rows
+from tests.launching import flags, launch, write_held_out, write_rows
+from tests.training.fixtures import GROUP, held_out_rows, make_trainer
 from vlm_grpo.cli import main
 from vlm_grpo.errors import ConfigError, RewardError
 from vlm_grpo.runlog import read_events
@@ -20,6 +20,7 @@ from vlm_grpo.training.sft.batches import Collator
 pytestmark = pytest.mark.slow
 
 RUN = {"max_steps": 4, "save_strategy": "steps", "save_steps": 99, "eval_strategy": "steps", "eval_steps": 2}
+RUN |= {"eval_on_start": False, "load_best_model_at_end": False, "eval_temperature": 0.7}
 RUN |= {"per_device_train_batch_size": GROUP, "per_device_eval_batch_size": 1, "resume_from_checkpoint": "auto"}
 TROUBLE = {}  # by step: what happens in its validation
 VALIDATED = []
@@ -37,7 +38,7 @@ def peaks_at_step_2(completion_ids, trainer_state, row, **_):
 @pytest.fixture
 def train(tiny_model, tmp_path):
     def run(name="run", reward=peaks_at_step_2, callbacks=None, **changes):
-        held_out = stock_rows(False).map(lambda row: {"row": row["row"] + 10})
+        held_out = held_out_rows(False).map(lambda row: {"row": row["row"] + 10})
         keywords = {"eval_dataset": held_out, "callbacks": callbacks, "rollout_func": None}
         trainer = make_trainer(tiny_model("text"), tmp_path / name, reward=reward, keywords=keywords, **RUN | changes)
         VALIDATED.clear()
@@ -126,7 +127,10 @@ def test_a_score_from_a_reward_that_was_since_corrected_does_not_stay_the_best(t
 def test_a_signal_cuts_sfts_validation_short_and_a_resume_makes_it_up(tiny_model, tmp_path, monkeypatch):
     rows, collate = write_rows(tmp_path), Collator.__call__
     command = flags(
-        model_name_or_path=tiny_model(), dataset_name=rows, eval_dataset_name=rows, output_dir=tmp_path / "o"
+        model_name_or_path=tiny_model(),
+        dataset_name=rows,
+        eval_dataset_name=write_held_out(rows),
+        output_dir=tmp_path / "o",
     )
     command += flags(max_steps=2, eval_steps=1, eval_on_start=False, resume_from_checkpoint="auto", use_cpu=True)
     command += flags(per_device_train_batch_size=2, per_device_eval_batch_size=1)

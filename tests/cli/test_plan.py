@@ -21,6 +21,8 @@ GIB = 2**30
 H100 = 79.2  # GiB, as PyTorch sees it
 RECIPES = {"trance": (7, H100), "geoqa": (2, H100), "char_count": (1, H100), "math_curriculum": (4, H100)}
 RECIPES |= {"grounding": (2, H100), "chartqa": (1, 39.4), "video": (4, H100), "zoom": (7, H100)}
+RECIPES |= {"perception": (4, H100), "distillation": (4, H100)}
+ONE_GROUP = {"per_device_train_batch_size": 8, "max_completion_length": 512}  # as in TRL
 ZERO3 = {"ranks": 8, "deepspeed": "zero3"}
 LORA = {"use_peft": True, "lora_r": 16, "lora_target_modules": "all-linear"}
 ALL_OF_IT = '{"gpu_memory_utilization": 0.95, "max_num_seqs": 64}'
@@ -42,9 +44,11 @@ def plan(capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_fits_its_gpus_with_room_to_spare(plan, name):
+def test_a_recipe_fits_its_gpus_with_room_to_spare(plan, name, tmp_path):
     path, (ranks, memory) = ROOT / f"launch/{name}.yaml", RECIPES[name]
-    result = plan(yaml.safe_load(path.read_text())["model_name_or_path"], config=path, gpu_memory_gb=memory)
+    recipe = yaml.safe_load(path.read_text())
+    teacher = {flag: config_folder(model, tmp_path) for flag, model in recipe.items() if flag.startswith("teacher_m")}
+    result = plan(recipe["model_name_or_path"], config=path, gpu_memory_gb=memory, dataset_name="not_there", **teacher)
     assert result["fits"] and result["ranks"] == ranks
     assert result["peak_gib"] + result["reserve_gib"] <= 0.95 * memory
     assert any("was not read" in line for line in result["assumptions"])
@@ -85,7 +89,7 @@ def test_what_is_resident_follows_the_precision_and_the_sharding(plan, settings,
         ({"gpu_memory_gb": 40, "use_vllm": True, "vllm_mode": "colocate"}, "--vllm_gpu_memory_utilization"),
         ({"gpu_memory_gb": 32, "max_completion_length": 4096}, "--deepspeed"),
         ({"gpu_memory_gb": 24, "ranks": 2, "gradient_checkpointing": False}, "--gradient_checkpointing"),
-        ({"gpu_memory_gb": 16}, "--load_in_4bit"),
+        ({"gpu_memory_gb": 16, **ONE_GROUP}, "--load_in_4bit"),
         (ZERO3 | {"use_vllm": True, "vllm_max_model_length": 2_000_000}, "--vllm_max_model_length"),
         (ZERO3 | {"use_vllm": True, "vllm_mode": "colocate", "vllm_engine_kwargs": ALL_OF_IT}, "--vllm_engine_kwargs"),
         # A token budget would be refused here.
@@ -104,7 +108,7 @@ def test_the_flags_that_it_suggests_do_fit(plan, settings, wanted):
 @pytest.mark.parametrize(
     ("model", "settings", "installs", "launcher"),
     [
-        (SEVEN_B, {"gpu_memory_gb": 16}, ["pip install bitsandbytes"], "vlm-grpo"),
+        (SEVEN_B, {"gpu_memory_gb": 16, **ONE_GROUP}, ["pip install bitsandbytes"], "vlm-grpo"),
         (
             THREE_B,
             {"gpu_memory_gb": 16, "gradient_accumulation_steps": 16},
@@ -134,6 +138,7 @@ def test_a_recipes_command_keeps_the_launch_of_its_script(plan):
 def test_the_suggested_command_trains(plan, tiny_model, tmp_path):
     """Planned for a GPU that is just too small, and run on the CPU."""
     settings = {"dataset_name": write_rows(tmp_path), "output_dir": tmp_path / "run", "max_steps": 1, "bf16": False}
+    settings |= {"per_device_train_batch_size": 8}
     settings |= {"max_completion_length": 4, "ranks": 1, "deepspeed": "none", "top_p": 0.9}  # so no vLLM is suggested
     needed = plan(tiny_model(), **settings)
     size = needed["peak_gib"] + needed["reserve_gib"] - needed["optimizer_gib"] / 4
@@ -154,8 +159,26 @@ def test_the_engines_cache_must_hold_its_longest_sequence_and_is_divided_by_key_
     assert not plan(THREE_B, use_vllm=True, vllm_max_model_length=tokens(1) + 1)["fits"]
 
 
+def test_with_no_flags_it_plans_the_run_that_train_would_choose(plan):
+    full, lora = (
+        plan(SEVEN_B, ranks=7, deepspeed="zero3", use_vllm=True),
+        plan(THREE_B, use_peft=True, gpu_memory_gb=24),
+    )
+    assert full["fits"] and lora["fits"] and full["max_tokens_per_micro_batch"] > 4096 + 2048
+    assert lora["weights_gib"] < 8  # in 16 bits
+
+
+def test_a_teacher_and_the_perception_term_take_memory_and_time(plan, tmp_path):
+    settings = {"ranks": 4, "deepspeed": "zero3", **ONE_GROUP}
+    plain, masked = plan(THREE_B, **settings), plan(THREE_B, perception_coef=0.01, **settings)
+    taught = plan(THREE_B, teacher_model_name_or_path=config_folder(THIRTY_TWO_B, tmp_path), **settings)
+    assert taught["reference_gib"] == pytest.approx(33.4e9 * 2 / 4 / 2**30, rel=0.02) and plain["reference_gib"] == 0
+    assert min(taught["seconds_per_step"], masked["seconds_per_step"]) > plain["seconds_per_step"]
+    assert masked["activations_gib"] > plain["activations_gib"]
+
+
 def test_each_machine_has_its_own_engines(plan):
-    settings = {"use_vllm": True, "deepspeed": "zero3"}
+    settings = {"use_vllm": True, "deepspeed": "zero3", **ONE_GROUP}
     one, two = plan(THREE_B, ranks=7, **settings), plan(THREE_B, ranks=14, machines=2, **settings)
     split = one["recommended_split"]
     assert two["seconds_per_step"] == one["seconds_per_step"]
@@ -185,7 +208,7 @@ def test_a_hybrid_model_does_not_fit_with_more_sequences_than_cache_blocks(plan)
 
 def test_auto_spends_memory_on_a_large_enough_budget_then_on_sparing_layers_then_on_a_larger_budget(plan):
     def auto(gib, **settings):
-        settings |= {"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "gradient_accumulation_steps": 64}
+        settings |= {"ranks": 7, "deepspeed": "zero3", "use_vllm": True, "gradient_accumulation_steps": 64} | ONE_GROUP
         result = plan(SEVEN_B, max_tokens_per_micro_batch="auto", gpu_memory_gb=gib, **settings)
         assert 0.1 <= result["spare_share"] < 0.15
         return result["max_tokens_per_micro_batch"], result["layers_not_recomputed"], result["seconds_per_step"]
@@ -226,7 +249,7 @@ def test_with_gpus_it_chooses_a_layout_that_fits_them_and_its_command_is_that_la
 
 @pytest.mark.slow
 def test_with_too_few_gpus_it_changes_what_is_learned_or_gives_up_but_asks_for_no_more(plan):
-    result = plan(SEVEN_B, gpus=1, gpu_memory_gb=16)
+    result = plan(SEVEN_B, gpus=1, gpu_memory_gb=16, **ONE_GROUP)
     assert not result["fits"] and result["gpus"] == 1 and "--load_in_4bit" in result["suggested_flags"]
     assert plan(THIRTY_TWO_B, gpus=2, gpu_memory_gb=16)["suggested_flags"] is None
 
@@ -241,7 +264,7 @@ def test_a_remedy_is_the_fastest_layout_of_the_same_gpus_and_not_the_first_that_
 
 
 def test_a_4_bit_7b_model_on_one_24_gb_card_gets_vllm_in_fp8(plan):
-    settings = LORA | {"load_in_4bit": True, "gpus": 1, "gpu_memory_gb": 24}
+    settings = LORA | ONE_GROUP | {"load_in_4bit": True, "gpus": 1, "gpu_memory_gb": 24}
     chosen, without = plan(SEVEN_B, **settings), plan(SEVEN_B, use_vllm=False, **settings)
     assert chosen["fits"] and chosen["suggested_flags"][-2:] == ["--vllm_quantization", "fp8"]
     assert chosen["engine_cache_tokens"] > 16384 and chosen["seconds_per_step"] < without["seconds_per_step"] / 2
@@ -263,7 +286,7 @@ def test_the_readmes_command_fits_eight_gpus(plan):
 def test_the_json_keeps_every_field_of_version_1(plan):
     """The file is what the first release with `plan` printed."""
     stored = json.loads((ROOT / "tests/planning/version_1.json").read_text())
-    result = plan(SEVEN_B, ranks=7, use_vllm=True, max_steps=100)
+    result = plan(SEVEN_B, ranks=7, use_vllm=True, max_steps=100, **ONE_GROUP)
     assert {name: type(result[name]) for name in stored} == {name: type(value) for name, value in stored.items()}
     for name in ("version", "fits", "resident_gib", "parameters", "ranks", "steps", "checkpoint_gib", "disk_gib"):
         assert result[name] == stored[name], name
@@ -321,7 +344,7 @@ def test_the_text_has_every_part_and_nothing_is_left_behind(capsys, tmp_path, mo
         ({"use_vllm": True, "vllm_enable_sleep_mode": True}, "--vllm_mode colocate"),
         ({"model_name_or_path": ROOT / "tests"}, "config.json"),
         ({"use_peft": True, "lora_target_modules": "nothing"}, "--lora_target_modules"),
-        ({"use_vllm": True, "load_in_4bit": True}, "exactly one LoRA adapter"),
+        ({"use_vllm": True, "load_in_4bit": True, "use_peft": False}, "exactly one LoRA adapter"),
         (LORA | {"use_vllm": True, "load_in_4bit": True, "use_dora": True}, "DoRA"),
         (LORA | {"use_vllm": True, "vllm_quantization": "fp8", "bf16": False}, "16 bits"),
         (LORA | {"vllm_quantization": "fp8"}, "Add --use_vllm true"),

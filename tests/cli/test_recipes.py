@@ -3,6 +3,7 @@ import pytest
 from tests.launching import ROOT
 from vlm_grpo.cli.flags import parse_flags, read_flags
 from vlm_grpo.cli.recipes import parse_command
+from vlm_grpo.config.defaults import choose_validation
 from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.training.build import FLAG_GROUPS
@@ -69,7 +70,7 @@ def test_values_are_read_as_their_writer_meant(recipe, encoding):
         ("max_steps: 2.5", "Line 2 of .*recipe.yaml, max_steps: '2.5' is not a whole number"),
         ("max_steps: true", "not a whole number"),
         ("learning_rate: 0,001", "not a number"),
-        ("learning_rate:", "there is no value"),
+        ("temperature:", "there is no value"),
         ("use_vllm: maybe", "yes/no"),
         ("save_strategy: often", "not one of: no, steps"),
         ("report_to: [wandb, wand]", "'wand' is not one of"),
@@ -117,12 +118,13 @@ def test_another_command_takes_the_keys_that_it_has_flags_for(recipe):
     ("lines", "schedule"),
     [
         ("save_steps: 7\nload_best_model_at_end: true", ("steps", 7, True)),
-        ("save_strategy: epoch", ("epoch", None, True)),
+        ("save_strategy: epoch", ("epoch", 10, True)),
         ("eval_steps: 3\neval_on_start: false", ("steps", 3, False)),
     ],
 )
 def test_a_validation_set_with_no_schedule_runs_with_every_save(recipe, lines, schedule):
     args = parse_flags("train", FLAG_GROUPS, recipe(f"eval_dataset_name: held.json\n{lines}"))[-1]
+    choose_validation(args, rows=1000, held_out=10, saved={})
     assert (args.eval_strategy, args.eval_steps, args.eval_on_start) == schedule
     assert (args.metric_for_best_model, args.greater_is_better) == ("eval_mean", True)
 

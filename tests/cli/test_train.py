@@ -7,7 +7,7 @@ from dataclasses import fields
 import pytest
 
 from tests import tiny
-from tests.launching import flags, logged, write_rows
+from tests.launching import flags, logged, write_held_out, write_rows
 from vlm_grpo.cli import main, sft, train
 from vlm_grpo.runlog import read_events
 from vlm_grpo.training.build import FLAG_GROUPS
@@ -25,7 +25,10 @@ def command(tiny_model, tmp_path):
 def test_a_recipe_gives_flags_and_the_command_line_wins(command, tmp_path, capsys):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text("learning_rate: 1e-3\nreward_funcs: count\nmax_steps: 50\neval_sampling: {held: {n: 2}}\n")
-    assert main([*command, f"--config={recipe}", "--eval_dataset_name", f"held={tmp_path / 'train.json'}"]) == 0
+    assert (
+        main([*command, f"--config={recipe}", "--eval_dataset_name", f"held={write_held_out(tmp_path / 'train.json')}"])
+        == 0
+    )
     out = tmp_path / "out"
     assert logged(out / "checkpoint-2", "learning_rate")[0] == 1e-3
     assert len(logged(out / "checkpoint-2", "rewards/count/mean")) == 2

@@ -84,6 +84,9 @@ def test_defaults_differ_from_trls_only_where_the_docs_say():
         "vllm_importance_sampling_mode",
         "per_device_eval_batch_size",
         "logging_steps",
+        *("per_device_train_batch_size", "gradient_accumulation_steps", "max_completion_length"),
+        *("learning_rate", "lr_scheduler_type", "save_steps"),
+        *("eval_strategy", "eval_on_start", "load_best_model_at_end"),
     }
     refused = [pattern for names, rule in INHERITED.items() if rule.unsupported for pattern in names.split()]
     assert refused and all(matching(ours, pattern) for pattern in refused)

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from benchmarks.zero3 import HostWork, forget_earlier_runs, scaled_config
 from tests import tiny
-from tests.training.fixtures import GROUP, fixed_rollouts, stock_rows
+from tests.training.fixtures import GROUP, fixed_rollouts, held_out_rows, stock_rows
 from tests.training.scripts import look, mixed_turns, scripted
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer, cli
 from vlm_grpo.distributed.leaves import LeafModules
@@ -53,6 +53,12 @@ PARITY = {
     "padded_offload": ("zero3_offload", {"beta": 0.3}, {"share_prompt": False, "max_tokens_per_micro_batch": 400}),
     "zero2": ("zero2", {"loss_type": "dr_grpo"}, {"max_tokens_per_micro_batch": 150}),
     "ddp": (None, {"loss_type": "sapo", "beta": 0.3}, {"max_tokens_per_micro_batch": 70}),
+}
+# Name: (DeepSpeed config, flags). With the budget, rank 1 has fewer micro-batches than rank 0.
+METHODS = {
+    "teacher_full": ("releasing", {"teacher_kl": "full", "max_tokens_per_micro_batch": 70}),
+    "teacher_and_perception": ("releasing", {"perception_coef": 5.0, "teacher_coef": 2.0, "freeze_vision_tower": True}),
+    "hooks": ("releasing", {"perception_coef": 5.0, "loss_func": "tests.grpo.test_hooks:reinforce"}),
 }
 # No prompt has an image, and rank 0 alone gets some from its tools. The second update reuses the rollout.
 EPISODES = {"max_completion_length": 400, "num_iterations": 2, "beta": 0.3}
@@ -150,11 +156,26 @@ def episodes_and_video(folder):
     return results | run("video", video_turns, **flags)
 
 
+def teacher_for(name, folder):
+    return {"teacher_model_name_or_path": str(folder / "models" / "teacher")} if "teacher" in name else {}
+
+
 def main(model, tied, folder):
     results = {name: finish(build(tied, folder / name, config, **a | b)) for name, (config, a, b) in PARITY.items()}
     results |= episodes_and_video(folder)
+    for name, (config, flags) in METHODS.items():
+        results[name] = finish(build(tied, folder / name, config, **flags | teacher_for(name, folder)))
+    for kind in ("gemma4", "llava_onevision"):  # some of their weights never get a gradient
+        results[f"ddp_{kind}"] = finish(build(str(folder / "models" / kind), folder / f"ddp_{kind}", None))
+
+    def fails_on_one_rank(batch):
+        return -batch.policy_logps / (trainer.ranks.rank == 0 or trainer.state.global_step == 0)
+
+    trainer = build(model, folder / "faulty_loss", "releasing", keywords={"loss_func": fails_on_one_rank})
+    results["faulty_loss"] = failure(trainer)
     sampled = {"rollout_func": None, "freeze_vision_tower": True, "beta": 0.1, "dynamic_sampling_rounds": 1}
-    sampled |= {"eval_strategy": "steps", "eval_steps": 1, "keywords": {"eval_dataset": stock_rows(rows=[0, 2, 2])}}
+    sampled |= {"eval_on_start": False, "eval_temperature": 1.0}
+    sampled |= {"eval_strategy": "steps", "eval_steps": 1, "keywords": {"eval_dataset": held_out_rows(rows=[0, 2, 2])}}
     results["sampled"] = finish(build(model, folder / "sampled", "releasing", **sampled))
     # With no checkpointing, the first layers' inputs need no gradient. One micro-batch: the passes take turns.
     lora = {"beta": 0.3, "gradient_checkpointing": False, "learning_rate": 0.5}

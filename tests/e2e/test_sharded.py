@@ -11,6 +11,7 @@ from tests import tiny
 from tests.e2e import sharded_scenarios as cases
 from tests.e2e.sharded_scenarios import COMMAND_STARTS, COMMON, OTHER_KINDS, PARITY, ROWS, reward
 from tests.launching import flags, launch, write_rows
+from tests.methods.test_teacher import save_teacher
 from tests.training.fixtures import GROUP, assert_close, fixed_rollouts, history, stock_rows
 from tests.training.scripts import look, mixed_turns, save_with_tools, scripted
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
@@ -32,12 +33,14 @@ def launched(tiny_model, tied, tmp_path_factory):
     experts = folder / "models" / "qwen3_vl_moe"
     tiny.load(experts).save_pretrained(experts, save_original_format=False)
     save_with_tools("qwen3_vl", folder / "models" / "tools")
+    save_teacher(tied, folder / "models" / "teacher")
     cases.video_rows(folder)  # writes the frames, before two ranks could race to
     (folder / "picky.py").write_text(
         "def picky(solution, **_):\n    return [1 / (int(gold) - 3) for gold in solution]\n"
     )
     command = flags(dataset_name=write_rows(folder), reward_funcs=f"{folder}/picky.py:picky", shuffle_dataset=False)
     command += flags(model_name_or_path=tiny_model(), max_completion_length=4, output_dir=folder / "out")
+    command += flags(per_device_train_batch_size=8)
     arguments = ["-m", "tests.e2e.sharded_scenarios", tiny_model(), tied, folder, "train", *command]
     with launch(arguments, folder / "log", config="zero2") as run:
         return folder, run.wait(), run.output, run.leftovers()
@@ -179,3 +182,21 @@ def test_a_reward_that_raises_on_one_rank_ends_all_with_one_message(launched):
     assert status != 0 and not leftovers
     assert output.count("the reward `picky` raised ZeroDivisionError") == 1, output
     assert "error: Row 3 of" in output and "vlm_grpo/training" not in output
+
+
+@pytest.mark.parametrize("name", cases.METHODS)
+def test_a_teacher_the_perception_term_and_hooks_make_the_update_of_one_process(scenarios, tied, tmp_path, name):
+    own = cases.METHODS[name][1] | cases.teacher_for(name, scenarios[0])
+    args = VLMGRPOConfig(str(tmp_path), per_device_train_batch_size=8 * GROUP, use_cpu=True, **COMMON | own)
+    alone = VLMGRPOTrainer(tied, reward, args, stock_rows(rows=ROWS), rollout_func=fixed_rollouts)
+    alone.train()
+    assert_close([changes(tiny.load(scenarios[0] / name), tied)], [changes(alone.model, tied)], tolerance=2e-3)
+
+
+def test_ddp_needs_no_flag_for_weights_that_are_never_used(scenarios):
+    assert all(scenarios[1][0][f"ddp_{kind}"]["steps"] == 2 for kind in ("gemma4", "llava_onevision"))
+
+
+def test_a_loss_that_fails_on_one_rank_is_named_on_both_after_a_save(scenarios):
+    assert all("`fails_on_one_rank` failed" in rank["faulty_loss"] for rank in scenarios[1])
+    assert (scenarios[0] / "faulty_loss" / "checkpoint-1").is_dir()

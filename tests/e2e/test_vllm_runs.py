@@ -9,7 +9,7 @@ import trl.trainer.grpo_trainer
 
 from tests import tiny
 from tests.engines.vllm.rig import engine_processes, needs_vllm
-from tests.launching import AS_INSTALLED, flags, free_port, launch, logged, write_rows
+from tests.launching import AS_INSTALLED, flags, free_port, launch, logged, write_held_out, write_rows
 from vlm_grpo.cli import main
 from vlm_grpo.engines.vllm.weights import PolicyWeights
 from vlm_grpo.runlog import read_events
@@ -39,6 +39,7 @@ class Job:
             "learning_rate": 1e-3,
             "temperature": 0.7,
             "num_generations": 4,
+            "per_device_train_batch_size": 8,
             "max_completion_length": 8,
             "vllm_bucket_mb": 0.2,
         }
@@ -116,7 +117,7 @@ def test_colocated_engines_sleep_once_per_step_and_wake_with_the_current_lora_we
     """With top-k and top-p too, under which the gap is small only if the policy is normalised as the engine is."""
     asleep = {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
     validation = {
-        "eval_dataset_name": job.rows,
+        "eval_dataset_name": write_held_out(job.rows),
         "eval_steps": 2,
         "per_device_eval_batch_size": 2,
         "eval_temperature": 0,
@@ -134,7 +135,7 @@ def test_colocated_engines_sleep_once_per_step_and_wake_with_the_current_lora_we
 
 def test_two_machines_run_ahead_with_an_engine_each_until_a_rank_is_killed(job):
     port, ahead = free_port(), {"max_staleness": 2, "max_steps": 400, "save_steps": 4, "rank_timeout": 60}
-    validation = {"eval_dataset_name": job.rows, "eval_steps": 2, "eval_temperature": 0}
+    validation = {"eval_dataset_name": write_held_out(job.rows), "eval_steps": 2, "eval_temperature": 0}
     with ExitStack() as stack:
         places = [flags(num_machines=2, machine_rank=machine, main_process_port=port) for machine in range(2)]
         runs = [

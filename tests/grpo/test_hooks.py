@@ -8,7 +8,15 @@ import pytest
 import torch
 from trl import GRPOTrainer
 
-from tests.training.fixtures import GROUP, distance, fixed_rollouts, gradients, history, make_trainer, stock_rows
+from tests.training.fixtures import (
+    GROUP,
+    distance,
+    fixed_rollouts,
+    gradients,
+    held_out_rows,
+    history,
+    make_trainer,
+)
 from tests.training.scripts import look, mixed_turns, save_with_tools, scripted
 from vlm_grpo import VLMGRPOTrainer
 from vlm_grpo.errors import ConfigError, TrainingError
@@ -164,9 +172,7 @@ def test_every_method_of_trl_is_either_called_or_listed(make):
             called.add(frame.f_code.co_name)
 
     flags = {"save_strategy": "steps", "eval_strategy": "steps", "eval_steps": 1, "reward": logging}
-    trainer = make(
-        keywords={"eval_dataset": stock_rows(False, [0]).map(lambda _: {"row": 9}), "rollout_func": None}, **flags
-    )
+    trainer = make(keywords={"eval_dataset": held_out_rows(False, [0]), "rollout_func": None}, **flags)
     sys.setprofile(note)
     try:
         trainer.train()

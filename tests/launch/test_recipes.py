@@ -13,7 +13,7 @@ from tests import tiny
 from tests.engines.vllm.rig import needs_vllm
 from tests.evaluation.parrot import parrot
 from tests.launch.conftest import command_of
-from tests.launching import ROOT, flags, logged, write_rows
+from tests.launching import ROOT, flags, logged, write_held_out, write_rows
 from tests.tools.scripted import zoom
 from vlm_grpo import cli
 from vlm_grpo.cli.flags import parse_flags
@@ -96,7 +96,7 @@ def test_trance_in_two_stages_goes_on_from_the_warm_start(script, tiny_model, tr
 @needs_vllm
 def test_geoqa_makes_several_updates_per_rollout_with_its_own_engine(script, tiny_model, tmp_path):
     rows, model = write_rows(tmp_path, (1, 1), repeats=1), parrot("qwen2_5_vl", tmp_path, ["<answer>0</answer>", "no"])
-    data = flags(model_name_or_path=model, dataset_name=rows, eval_dataset_name=f"geoqa={rows}")
+    data = flags(model_name_or_path=model, dataset_name=rows, eval_dataset_name=f"geoqa={write_held_out(rows)}")
     run(script, "geoqa", *data, *DEVICES, *TWO_STEPS, *SMALL, *flags(generation_batch_size=10))
     checkpoint = "runs/geoqa/checkpoint-2"
     (math,), (tags,) = (logged(checkpoint, f"rewards/{name}/mean") for name in ("math", "tags"))
@@ -125,7 +125,9 @@ def test_math_curriculum_trains_on_what_the_cluster_tool_writes(script, tmp_path
     rng = random.Random(0)
     rows = [{"problem": f"What is {rng.random():.3f}?", "solution": str(row % 3)} for row in range(8)]
     (tmp_path / "math.json").write_text(json.dumps(rows))
-    (tmp_path / "held_out.json").write_text(json.dumps(rows[:2]))
+    (tmp_path / "held_out.json").write_text(
+        json.dumps([{"problem": f"What is {n}?", "solution": str(n)} for n in range(2)])
+    )
     model = flags(model_name_or_path=parrot("text", tmp_path, ["\\boxed{0}", "\\boxed{1}"]))
     tool = flags(config=ROOT / "launch/math_curriculum.yaml", dataset_name="math.json", clusters=2, use_vllm=False)
     cluster.main([*tool, *model, *flags(output="data/math/clustered.parquet", max_completion_length=12)])
@@ -177,6 +179,21 @@ def test_zoom_trains_on_its_drawn_task(script, tmp_path):
     assert 0 < bonus < accuracy and logged(checkpoint, "grad_norm")[0] > 0
     assert 0 < logged(checkpoint, "tools/failure_frequency")[0] < 1
     assert logged(checkpoint, "eval_zoom/rows") == [2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "metric"), [("perception", "perception/kl"), ("distillation", "teacher/kl")])
+def test_a_methods_recipe_trains_and_validates(script, tiny_model, tmp_path, name, metric):
+    rows, model = write_rows(tmp_path, (1, 1), repeats=1), parrot("qwen2_5_vl", tmp_path, ["<answer>0</answer>", "no"])
+    data = flags(model_name_or_path=model, dataset_name=rows, eval_dataset_name=write_held_out(rows), min_pixels=3136)
+    own = (
+        {"generation_batch_size": 10}
+        if name == "perception"
+        else {"teacher_model_name_or_path": tiny_model("qwen2_5_vl")}
+    )
+    run(script, name, *data, *DEVICES, *TWO_STEPS, *ENGINE, *flags(**own))
+    checkpoint = tmp_path / "runs" / name / "checkpoint-2"
+    assert logged(checkpoint, metric)[0] > 0 and 0 < logged(checkpoint, "eval_mean")[0] < 1
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.launch.conftest import command_of, install, last
-from tests.launching import ROOT, Launch, flags, free_port, logged, write_rows
+from tests.launching import ROOT, Launch, flags, free_port, logged, write_held_out, write_rows
 
 # Slurm's two commands, for a job whose two machines are both this one.
 SCONTROL = "#!/bin/sh\nprintf '127.0.0.1\\n127.0.0.1\\n'\n"
@@ -150,7 +150,7 @@ def test_the_slurm_example_trains_one_model_on_two_machines(tiny_model, tmp_path
         "RANKS": "1",
     }
     rows = write_rows(tmp_path, repeats=1)
-    words = flags(model_name_or_path=tiny_model(), dataset_name=rows, eval_dataset_name=f"geoqa={rows}")
+    words = flags(model_name_or_path=tiny_model(), dataset_name=rows, eval_dataset_name=f"geoqa={write_held_out(rows)}")
     words += flags(output_dir=tmp_path / "out", generation_batch_size=10, gradient_accumulation_steps=1, max_steps=1)
     words += flags(min_pixels=3136, max_completion_length=4, bf16=False, use_vllm=False, optim="adamw_torch")
     with Launch(["bash", "launch/slurm.sbatch", "launch/geoqa.sh", *words], tmp_path / "log", env) as job:

@@ -61,6 +61,13 @@ def _qwen3_5(width, inner, layers, heads, value_heads):
 HYBRID_9B, HYBRID_27B, THIRTY_TWO_B = "Qwen/Qwen3.5-9B", "Qwen/Qwen3.5-27B", "Qwen/Qwen2.5-VL-32B-Instruct"
 CONFIGS[HYBRID_9B] = _qwen3_5(4096, 12288, 32, 16, 32)
 CONFIGS[HYBRID_27B] = _qwen3_5(5120, 17408, 64, 24, 48)
+for name, sizes in {"2B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}.items():
+    CONFIGS[f"Qwen/Qwen3-VL-{name}-Instruct"] = {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "text_config": _text(*sizes, 8, tied=True),
+        "vision_config": {"out_hidden_size": sizes[0]},
+    }
 CONFIGS[THIRTY_TWO_B] = {
     **CONFIGS[THREE_B],
     **_text(5120, 27648, 64, 40, 8, tied=False, vocabulary=152064),

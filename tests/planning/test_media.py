@@ -21,6 +21,7 @@ def plan(tiny_model, tmp_path, capsys):
     def run(**values):
         """The prompt's tokens, those of them that are visual, and the activations."""
         words = flags(model_name_or_path=tiny_model(), dataset_name=tmp_path / "rows.jsonl", **values)
+        words += flags(per_device_train_batch_size=8)
         capsys.readouterr()
         assert main(["plan", *words, "--json"]) == 0
         result = json.loads(capsys.readouterr().out)

@@ -26,6 +26,12 @@ def stock_rows(with_images=True, rows=range(4)):
     return Dataset.from_dict(columns, Features(features))
 
 
+def held_out_rows(with_images=True, rows=range(4)):
+    """The same with other questions."""
+    asked = stock_rows(with_images, rows)
+    return asked.map(lambda row: {"prompt": [row["prompt"][0] | {"content": "And: " + row["prompt"][0]["content"]}]})
+
+
 def fixed_rollouts(prompts, trainer):
     """Completions of 1 to 12 tokens that depend on the prompt alone. The last of each group is cut off."""
     processor, output = trainer.processing_class, {"prompt_ids": [], "completion_ids": [], "logprobs": None}

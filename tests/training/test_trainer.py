@@ -14,6 +14,7 @@ from tests.training.fixtures import (
     assert_close,
     fixed_rollouts,
     gradients,
+    held_out_rows,
     history,
     make_trainer,
     stock_rows,
@@ -245,7 +246,7 @@ def test_validation_leaves_training_as_it_was_and_the_best_checkpoint_is_kept(ti
     flags = {"max_steps": 5, "reward": reward, "save_strategy": "steps", "save_steps": 3, "save_total_limit": 2}
     plain = make_trainer(tiny_model("text"), tmp_path / "plain", keywords=SAMPLED, **flags)
     plain.train()
-    sets = {"a": stock_rows(False), "b": stock_rows(False, [0, 1])}
+    sets = {"a": held_out_rows(False), "b": held_out_rows(False, [0, 1])}
     flags |= {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "eval_sampling": {"b": {"n": 2}}}
     trainer = make_trainer(
         tiny_model("text"),
@@ -253,6 +254,7 @@ def test_validation_leaves_training_as_it_was_and_the_best_checkpoint_is_kept(ti
         keywords=SAMPLED | {"eval_dataset": sets},
         eval_temperature=1.0,
         num_generations_eval=1,
+        load_best_model_at_end=False,
         **flags,
     )
     trainer.train()

@@ -13,6 +13,7 @@ from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import add_flags, mapping
 from vlm_grpo.training.inputs import completed
+from vlm_grpo.training.sft.config import VLMSFTConfig, with_validation_schedule
 
 MAPPING_OR_FILE = ("deepspeed", "accelerator_config", "fsdp_config")
 NEVER_NULL = ("report_to",)  # whatever their types say
@@ -37,6 +38,8 @@ def parse_flags(
 ) -> Any:
     """One instance of each dataclass. `--help-all` lists the flags in `first` first, and says why any is `refused`."""
     values = completed(read_flags(prog, dataclass_types, argv, first, refused))
+    if VLMSFTConfig in dataclass_types:
+        values = with_validation_schedule(values)
     return tuple(fill(dataclass_type, values) for dataclass_type in dataclass_types)
 
 

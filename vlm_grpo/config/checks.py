@@ -79,7 +79,6 @@ def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
     share = (args.vllm_engine_kwargs or {}).get("gpu_memory_utilization", 1)  # type: ignore[union-attr]
     return [
         (args.fsdp, "fsdp is not supported. Shard the model with DeepSpeed: launch/accelerate_zero3.yaml."),
-        (args.max_completion_length is None, "max_completion_length must be set: it sizes the engine's cache."),
         (
             unknown := sorted(set(args.generation_kwargs or ()) - set(GENERATION_KWARGS)),
             f"generation_kwargs takes only {', '.join(GENERATION_KWARGS)}, not {', '.join(unknown)}. Use the flags "
@@ -144,6 +143,11 @@ def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
         (
             args.advantage_func == "maxrl" and (args.kl_reward_coef or not sums_rewards),
             "maxrl needs rewards of 0 or more. Drop kl_reward_coef and normalize_then_sum, which give negative ones.",
+        ),
+        (args.curriculum and args.pass_rate_sampling, "curriculum and pass_rate_sampling both pick rows. Drop one."),
+        (
+            args.perception_entropy_coef != type(args).perception_entropy_coef and not args.perception_coef,
+            "perception_entropy_coef has no effect without --perception_coef. Add that, or drop it.",
         ),
         (args.curriculum_settings and not args.curriculum, "curriculum_settings needs --curriculum true."),
     ]

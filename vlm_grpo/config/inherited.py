@@ -62,7 +62,7 @@ INHERITED = {
         HARMLESS,
         "loader workers are threads that prepare the next rollout in order; only dataloader_num_workers applies",
     ),
-    "ignore_data_skip local_rank world_size row_count do_eval eval_on_start dataset_kwargs": Rule(on_resume=IGNORED),
+    "ignore_data_skip local_rank world_size row_count do_eval held_out_rows dataset_kwargs": Rule(on_resume=IGNORED),
     "lora_dropout": Rule(),
     """ranks zero_stage lora lora_* dtype load_in_* *bnb_* sync_ref_model optim optim_* optimizers adam_*
     weight_decay""": Rule(on_resume=FIXED),

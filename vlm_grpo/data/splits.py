@@ -75,8 +75,8 @@ def leaked_rows(train: Stored, validation_sets: Mapping[str, Stored]) -> list[in
         if 2 * copies > len(rows):
             raise DataError(
                 f"{copies:,} of the {len(rows):,} rows of the validation set{f' {name}' * bool(name)} are also "
-                "training rows, so it would measure what the model has memorised. Give other rows, or drop the set "
-                "and hold rows out with --validation_size."
+                "training rows, so it would measure what the model has memorised. Give other rows, or drop the set: "
+                "`train` holds rows out itself (--validation_size)."
             )
         leaked.update(index for index, key in enumerate(keys[: len(trained)]) if key in shared)
     return sorted(leaked)

@@ -21,8 +21,7 @@ def resolve(given: Hook | str, flag: str, built_in: Mapping[str, Hook]) -> Hook:
 
 
 def name_of(hook: Callable) -> str:
-    hook = getattr(hook, "func", hook)
-    return getattr(hook, "__name__", type(hook).__name__)
+    return getattr(hook, "__name__", None) or getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """One update: its micro-batches forwards and backwards, and the optimiser's step."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -12,12 +13,23 @@ from torch import Tensor
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import TrainingError
-from vlm_grpo.grpo.batches import MicroBatch, Update
+from vlm_grpo.grpo.batches import MicroBatch, Trajectories, Update
+from vlm_grpo.grpo.loss import LossFunc
 from vlm_grpo.grpo.meter import Meter, Tally
 from vlm_grpo.grpo.objective import Objective
 from vlm_grpo.grpo.passes import Passes, note_old_logps
-from vlm_grpo.grpo.tokens import token_batch
+from vlm_grpo.grpo.tokens import TokenBatch, token_batch
 from vlm_grpo.packing.logps import TokenScores
+
+Scoring = Callable[[MicroBatch], AbstractContextManager[TokenScores]]
+
+
+class Method(Protocol):
+    """Wraps the policy's pass and the loss. Every rank calls `prepare` before an update, and `scores` alike."""
+
+    def prepare(self, groups: Sequence[Trajectories], step: int) -> None: ...
+    def scores(self, run: Scoring, batch: MicroBatch) -> AbstractContextManager[TokenScores]: ...
+    def loss(self, inner: LossFunc, batch: TokenBatch) -> Tensor: ...
 
 
 @dataclass(kw_only=True)
@@ -31,6 +43,7 @@ class Learner:
     meter: Meter
     accelerator: Accelerator
     record: Callable[[dict[str, float]], None]
+    methods: Sequence[Method] = ()
     skipped_in_a_row: int = 0
     _failure: TrainingError | None = None
 
@@ -38,6 +51,8 @@ class Learner:
         """Returns this rank's loss. Without DeepSpeed, the Trainer then steps the optimiser."""
         loss, tally, self._failure = torch.zeros((), device=self.args.device), Tally(self.args.device), None
         self.passes.cache_features(update.groups)
+        for method in self.methods:
+            method.prepare(update.groups, step)
         with self.meter.stage("policy"):
             batches = self.passes.micro_batches(update.groups, update.has_images)
             for batch in batches:
@@ -59,13 +74,15 @@ class Learner:
         """Add one micro-batch's gradient, and return its share of the loss."""
         self.accelerator.gradient_state._set_sync_gradients(is_last)
         with_deepspeed = self.args.deepspeed_plugin is not None
-        options = {"output_router_logits": True} if self.objective.balancing_coef else {}
-        with (
-            nullcontext() if is_last or with_deepspeed else self.accelerator.no_sync(model),
-            self.passes.scores(model, self.passes.policy, batch, **options) as scores,
-        ):
+        options: dict[str, Any] = {"output_router_logits": True} if self.objective.balancing_coef else {}
+        run: Scoring = partial(self.passes.scores, model, self.passes.policy, **options)
+        for method in self.methods:
+            run = partial(method.scores, run)
+        with nullcontext() if is_last or with_deepspeed else self.accelerator.no_sync(model), run(batch) as scores:
             note_old_logps(batch, scores)
-            loss = self._loss(batch, scores, update, tally)
+            # Every rank goes backwards through the same modules, even with no tokens or after its `loss_func` failed.
+            nothing = sum(values[:0].sum() for values in (scores.logps, *scores.extras.values()))
+            loss = self._loss(batch, scores, update, tally) + nothing
             if with_deepspeed:  # accelerate would also step the optimiser in here
                 model.set_gradient_accumulation_boundary(is_last)
                 model.backward(loss, scale_wrt_gas=False)
@@ -75,7 +92,6 @@ class Learner:
         return loss.detach()
 
     def _loss(self, batch: MicroBatch, scores: TokenScores, update: Update, tally: Tally) -> Tensor:
-        """A rank with no tokens, or whose `loss_func` has failed, still runs backwards, since the others wait."""
         tokens = token_batch(batch.rows, scores, self.args, tally) if batch.rows else None
         floor = self.objective.entropy_floor(tokens.entropies if tokens else torch.zeros(0))
         if tokens and len(tokens.token_ids) and not self._failure:
@@ -83,7 +99,7 @@ class Learner:
                 return self.objective(tokens, update, floor, scores.aux_loss if self.objective.balancing_coef else None)
             except TrainingError as error:
                 self._failure = error
-        return scores.logps.sum() * 0
+        return scores.logps.new_zeros(())
 
     def _step_if_finite(self, model: Any) -> bool:
         """Step DeepSpeed, which skips a non-finite gradient itself, or drop one before the Trainer steps."""

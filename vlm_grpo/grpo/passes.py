@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,6 +50,7 @@ class Passes:
         )
         tokens = args.max_tokens_per_micro_batch
         self.token_budget: int | None = tokens if isinstance(tokens, int) else None  # "auto" is resolved later
+        self.copies = 1  # of a micro-batch that a method runs at once
         self._lockstep = ranks.size > 1 or args.deepspeed_plugin is not None
         self._fillers = {with_image: family.filler(with_image) for with_image in (False, True)}
 
@@ -62,9 +62,11 @@ class Passes:
         if len(plan) < (most := max(self.ranks.gather(len(plan)))):
             plan = self._plan(shapes, most)
         plan += [[]] * (max(self.ranks.gather(len(plan))) - len(plan))
-        tower_idle = has_images and not spans_with_images(groups)
-        needs_tower = self.family.has_tower and not self.reuses_features and (self._lockstep or tower_idle)
+        needs_tower = self.needs_tower(is_idle=has_images and not spans_with_images(groups))
         return [MicroBatch([[sets[group][n] for n in own] for group, own in chosen], needs_tower) for chosen in plan]
+
+    def needs_tower(self, is_idle: bool = False) -> bool:
+        return self.family.has_tower and not self.reuses_features and (self._lockstep or is_idle)
 
     @contextmanager
     def scores(self, model: nn.Module, bare: Any, batch: MicroBatch, **options: Any) -> Iterator[TokenScores]:
@@ -76,9 +78,7 @@ class Passes:
             pieces.append(Piece(self._fillers[batch.needs_tower], [[self.family.tokenizer.eos_token_id]]))
         run, options = packed_scores if self.packed else padded_scores, self._sampled_from(computed) | options
         with self._attention(bare), run(model, bare, self.family, pieces, **options) as scores:
-            own = batch.sources().to(scores.logps.device) if computed else slice(0)
-            entropies = None if scores.entropies is None else scores.entropies[own]
-            yield replace(scores, logps=scores.logps[own], entropies=entropies, allowed_logps=scores.allowed_logps[own])
+            yield scores.at(batch.sources().to(scores.logps.device) if computed else slice(0))
 
     def without_gradient(
         self, stage: str, model: nn.Module, bare: Any, groups: Sequence[Trajectories]
@@ -113,8 +113,9 @@ class Passes:
             yield
 
     def _plan(self, shapes: Sequence[budget.GroupLengths], at_least: int) -> list[budget.Selection]:
-        if (tokens := self.token_budget) is None:
+        if self.token_budget is None:
             return budget.by_rows(shapes, self.args.per_device_train_batch_size)
+        tokens = self.token_budget // self.copies
         return budget.by_tokens(shapes, tokens, at_least) if self.packed else budget.by_padded_tokens(shapes, tokens)
 
     def _sampled_from(self, groups: Sequence[Trajectories]) -> dict[str, Any]:

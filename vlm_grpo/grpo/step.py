@@ -27,11 +27,13 @@ class Step:
     learner: Learner
     old: Annotator
     reference: Annotator
-    report: Callable[[Rollout], None]
+    report: Callable[[Rollout], None]  # logs its metrics
+    show: Callable[[list[ScoredGroup]], None]  # hands its groups to the callbacks
     updates: deque[Update] = field(default_factory=deque)  # still to be made from the last rollout
 
     def __call__(self, model: nn.Module, step: int) -> Tensor:
         """Make update number `step`, and return this rank's loss. After an error, no row has been used up."""
+        rollout = None
         if not self.updates:
             with self.rollouts.taken(step) as rollout:  # sampled and scored
                 rollout, updates = self._plan(rollout)
@@ -40,6 +42,8 @@ class Step:
         self.rollouts.before_update(step, len(self.updates))  # the engine may start on a later rollout
         loss = self.learner.apply(model, self.updates[0], step)
         self.updates.popleft()
+        if rollout:
+            self.show(rollout.groups)
         return loss
 
     def _plan(self, rollout: Rollout) -> tuple[Rollout, list[Update]]:

@@ -24,6 +24,7 @@ class TokenBatch:
     advantages: Tensor
     token_ids: Tensor
     completion_index: Tensor  # each token's place in `trajectories`
+    extras: dict[str, Tensor]  # from methods, such as `teacher_logps`
     trajectories: Trajectories  # [R], each with its `prompt` and its `completion`
     args: VLMGRPOConfig
     tally: Tally
@@ -47,18 +48,19 @@ def token_batch(rows: Trajectories, scores: TokenScores, args: VLMGRPOConfig, ta
     def joined(of_row: Callable[[Trajectory], Tensor | None]) -> Tensor:
         return torch.cat([torch.as_tensor(of_row(row)).expand(len(row.loss_mask)) for row in rows])[trained].to(device)
 
+    scores, numbers = scores.at(trained.to(device)), {row: number for number, row in enumerate(rows)}
     assert scores.entropies is not None
     old_logps, rollout_logps = joined(lambda row: row.old_logps), joined(lambda row: row.rollout_logps)
-    places, numbers = trained.to(device), {row: number for number, row in enumerate(rows)}
     return TokenBatch(
-        policy_logps=scores.logps[places],
-        entropies=scores.entropies[places],
+        policy_logps=scores.logps,
+        entropies=scores.entropies,
         old_logps=old_logps,
         rollout_logps=torch.where(rollout_logps.isnan(), old_logps, rollout_logps),
         ref_logps=None if rows[0].ref_logps is None else joined(lambda row: row.ref_logps),
         advantages=joined(lambda row: torch.as_tensor(row.advantage)),
         token_ids=joined(lambda row: torch.tensor(row.completion.ids)),
         completion_index=joined(lambda row: torch.tensor(numbers[row])),
+        extras=scores.extras,
         trajectories=rows,
         args=args,
         tally=tally,

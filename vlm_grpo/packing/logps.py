@@ -5,7 +5,7 @@ The model has TRL's fused head, which takes `fused_lm_head=True` and never holds
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,10 +29,17 @@ class TokenScores:
     entropies: Tensor | None
     allowed_logps: Tensor  # renormalised without the banned tokens, as an engine reports them; no gradient
     aux_loss: Tensor | None = None
+    has_label: Tensor = field(default_factory=torch.Tensor)  # [rows, positions], of the states that reach the head
+    extras: dict[str, Tensor] = field(default_factory=dict)  # what a method adds, by name
 
-    def first(self, tokens: int) -> "TokenScores":
-        entropies = None if self.entropies is None else self.entropies[:tokens]
-        return TokenScores(self.logps[:tokens], entropies, self.allowed_logps[:tokens], self.aux_loss)
+    def at(self, tokens: Tensor | slice) -> "TokenScores":
+        return replace(
+            self,
+            logps=self.logps[tokens],
+            entropies=None if self.entropies is None else self.entropies[tokens],
+            allowed_logps=self.allowed_logps[tokens],
+            extras={name: values[tokens] for name, values in self.extras.items()},
+        )
 
 
 @contextmanager
@@ -116,7 +123,7 @@ class _Head:
             listed = output.score_log_probs.detach()[scored].logsumexp(-1)
             allowed_logps = allowed_logps - (listed if self.lists_allowed else torch.log1p(-listed.exp()))
         entropies = None if output.entropy is None else self._spread(output.entropy[scored])
-        return TokenScores(self._spread(logps), entropies, self._spread(allowed_logps), output.aux_loss)
+        return TokenScores(self._spread(logps), entropies, self._spread(allowed_logps), output.aux_loss, scored)
 
     def _spread(self, values: Tensor) -> Tensor:
         written = self.written

@@ -29,14 +29,14 @@ def largest_batch(run: Run, budget: int | None) -> BatchSize:
     """The one that takes the most memory: with a token budget, that is mostly prompts or mostly completions."""
     prompt, completion, group = run.lengths.prompt, run.lengths.completion, run.num_generations
     if budget is None or not run.packed:
-        rows = run.per_device_train_batch_size
+        rows = run.copies * run.per_device_train_batch_size
         if budget is not None:
-            rows = min(max(1, budget // (prompt + completion)), run.groups_per_update * group)
+            rows = min(max(1, budget // (prompt + completion)), run.copies * run.groups_per_update * group)
         prompts = ceil((rows + group - gcd(rows, group)) / group) if run.packed else rows  # rows may start mid-group
         return BatchSize(prompts, rows, rows * completion, prompts * prompt + rows * completion)
 
     def filled(prompts: int) -> BatchSize:
-        prompts = min(max(1, prompts), run.groups_per_update)
+        prompts = min(max(1, prompts), run.copies * run.groups_per_update)
         written = min(prompts * group * completion, max(budget - prompts * prompt, completion if prompts == 1 else 1))
         return BatchSize(prompts, min(prompts * group, written), written, prompts * prompt + written)
 
@@ -48,7 +48,11 @@ def largest_batch(run: Run, budget: int | None) -> BatchSize:
 def update_tokens(run: Run) -> int:
     """The most tokens that a rank has in one update."""
     prompts = 1 if run.packed else run.num_generations
-    return run.groups_per_update * (prompts * run.lengths.prompt + run.num_generations * run.lengths.completion)
+    return (
+        run.copies
+        * run.groups_per_update
+        * (prompts * run.lengths.prompt + run.num_generations * run.lengths.completion)
+    )
 
 
 def activation_bytes(run: Run, batch: BatchSize) -> float:

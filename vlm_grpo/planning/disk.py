@@ -44,7 +44,9 @@ def _saves(args: Any, steps: int, done: int) -> int:
     interval = args.eval_steps if args.save_strategy == "best" else args.save_steps
     if args.save_strategy == "epoch" or not interval:
         interval = ceil(steps / ceil(args.num_train_epochs))
-    return max(0, ceil((steps - done) / (interval if interval >= 1 else ceil(steps * interval))))
+    intervals = [interval, args.eval_steps] if args.metric_for_best_model and args.eval_steps else [interval]
+    # Each new best is saved too.
+    return max(0, *(ceil((steps - done) / (each if each >= 1 else ceil(steps * each))) for each in intervals))
 
 
 def check_disk(run: Run, args: Any, steps: int | None) -> None:

@@ -27,6 +27,7 @@ class EngineMemory:
     cache_tokens: int
     asleep: float = 0  # what it holds on a rank's device during an update
     shortfall: str | None = None  # why it cannot start
+    rows: int = MAX_ROWS  # completions that the Transformers engine decodes at once
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,13 @@ def max_num_seqs(
     return rows if (rows := gpu.most_rows()) < gpu.default_rows else None
 
 
-def engine_memory(run: Run) -> EngineMemory:
-    if not run.use_vllm:
-        return _transformers(run)
+def engine_memory(run: Run, room: float) -> EngineMemory:
+    """`room` is what training leaves on a rank's device between updates."""
+    if not run.use_vllm:  # it decodes as many groups at once as fit
+        most = max(run.groups_per_rollout, run.per_device_eval_batch_size if run.validates else 0)
+        most = min(most, max(1, MAX_ROWS // run.num_generations)) if run.packed else 1
+        choices = (_transformers(run, groups) for groups in range(most, 1, -1))
+        return next((each for each in choices if each.total <= room), _transformers(run, 1))
     return _vllm(run) if run.on_gpu else _vllm_on_cpu(run)
 
 
@@ -152,11 +157,9 @@ def _vllm_on_cpu(run: Run) -> EngineMemory:
     return EngineMemory(total, int(GIB / max(1, per_token)), total if run.colocated else 0)
 
 
-def _transformers(run: Run) -> EngineMemory:
+def _transformers(run: Run, groups: int) -> EngineMemory:
     """The policy generates with its own weights, which ZeRO-3 first gathers whole."""
     model, text, group = run.model, run.model.text, run.num_generations
-    groups = max(run.groups_per_rollout, run.per_device_eval_batch_size if run.validates else 0)
-    groups = min(groups, max(1, MAX_ROWS // group)) if run.packed else 1
     prompts = groups if run.packed else group
     cache_tokens = prompts * run.lengths.prompt + groups * group * run.lengths.completion
     cache = cache_tokens * model.attention_layers * text.keys * (4 + run.compute_bytes)  # its keys are in float32
@@ -168,4 +171,4 @@ def _transformers(run: Run) -> EngineMemory:
     )
     gathered = (model.parameters + model.adapter) * run.weight_bytes if run.gathers_weights else 0
     casts = model.trainable * run.compute_bytes if run.trainable_bytes > run.compute_bytes else 0
-    return EngineMemory(cache + work + gathered + casts, cache_tokens)
+    return EngineMemory(cache + work + gathered + casts, cache_tokens, rows=groups * group)

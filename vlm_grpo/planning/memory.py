@@ -70,7 +70,8 @@ class Memory:
 
 
 def memory_of(run: Run) -> Memory:
-    budget, engine = run.max_tokens_per_micro_batch, engine_memory(run)
+    room = ((1 - AUTO_MARGIN) * run.device_memory - CUDA_RESERVE * run.on_gpu - _held(run)) / (1 + FRAGMENTATION)
+    budget, engine = run.max_tokens_per_micro_batch, engine_memory(run, room)
     if not isinstance(budget, str):
         return _memory_with(run, engine, budget)
 
@@ -81,7 +82,10 @@ def memory_of(run: Run) -> Memory:
         reserve = CUDA_RESERVE + FRAGMENTATION * memory.activations if run.on_gpu else 0
         return memory.training_peak + engine.asleep + reserve
 
-    least, most = run.lengths.prompt + run.lengths.completion, update_tokens(run)  # a completion is never split
+    least, most = (
+        run.copies * (run.lengths.prompt + run.lengths.completion),
+        update_tokens(run),
+    )  # a completion is never split
     if need(smallest := memory(least, 0)) > run.device_memory:
         return smallest
     # If even the least leaves no margin, a budget that takes no more memory than the least is still free.
@@ -100,7 +104,7 @@ def _memory_with(run: Run, engine: EngineMemory, budget: int | None) -> Memory:
     weights, gradients, optimizer, reference = _weights(run), _gradients(run), _optimizer(run), _reference(run)
     batch = largest_batch(run, budget)
     activations = max(pass_bytes(run, batch) * run.activation_scale, _step(run))
-    held = weights + optimizer + reference + (gradients if run.stage == 3 else 0)  # the others free their gradients
+    held = _held(run)
     sent = 2 * max(run.vllm_bucket_mb * 1e6, run.model.head * run.weight_bytes) if run.use_vllm else 0
     generating = held + sent + (engine.total if run.colocated or not run.use_vllm else 0)
     parts = weights, gradients, optimizer, reference, activations
@@ -119,6 +123,11 @@ def pass_bytes(run: Run, batch: BatchSize) -> float:
     # The output layer and the last layers are kept for the backward pass, more are fetched ahead, and one is copied.
     kept = min(zero.reuse_distance + zero.prefetch, zero.most_live) + model.head + 2 * model.text.parameters
     return activation_bytes(run, batch) + min(kept, model.parameters + model.adapter) * run.weight_bytes
+
+
+def _held(run: Run) -> float:
+    """Between updates. Only ZeRO-3 keeps its gradients."""
+    return _weights(run) + _optimizer(run) + _reference(run) + (_gradients(run) if run.stage == 3 else 0)
 
 
 def _weights(run: Run) -> float:
@@ -152,10 +161,10 @@ def optimizer_state(run: Run) -> float:
 
 
 def _reference(run: Run) -> float:
-    """With LoRA, the reference is the policy without its adapter."""
-    if not run.has_reference or run.model.adapter or run.offloads_weights:
-        return 0
-    return run.model.parameters * run.frozen_bytes / run.shards(3)
+    """And the teacher. With LoRA, the reference is the policy without its adapter."""
+    reference = run.model.parameters * run.frozen_bytes if run.has_reference and not run.model.adapter else 0
+    teacher = run.teacher.parameters * run.compute_bytes if run.teacher else 0
+    return 0 if run.offloads_weights or not reference + teacher else (reference + teacher) / run.shards(3)
 
 
 def _step(run: Run) -> float:

@@ -95,7 +95,7 @@ class Plan:
             ("weights", memory.weights, f"{run.model.parameters:,} parameters"),
             ("gradients", memory.gradients, f"{run.model.trainable:,} parameters are trained"),
             ("optimiser", memory.optimizer, run.optim),
-            ("reference", memory.reference, ""),
+            ("reference, teacher" if run.teacher else "reference", memory.reference, ""),
             ("activations", memory.activations, f"a micro-batch of {batch.tokens:,} tokens, or the optimiser's step"),
             ("engine", memory.engine.total, engine),
             ("peak", memory.peak, "during a rollout" if memory.peak == memory.generating else "during an update"),

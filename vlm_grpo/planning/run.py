@@ -6,7 +6,7 @@ from typing import Any
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import shares_prompt
 from vlm_grpo.planning.lengths import Lengths
-from vlm_grpo.planning.model import ModelSize, size_of
+from vlm_grpo.planning.model import ModelSize, empty_model, size_of
 from vlm_grpo.tools.loading import OFF, listed
 
 GIB = 2**30
@@ -65,6 +65,8 @@ class Run:
     spared_layers: int = 0  # the language model's last layers, which do not run again after all
     activation_scale: float = 1.0  # a pass's memory as a rehearsal measured it, over the estimate
     has_reference: bool  # there is a KL term
+    teacher: ModelSize | None
+    copies: int  # of each micro-batch: the perception term adds a masked one
     validates: bool
     tool_images: bool  # tools may reply with images, which at worst fill the completions
     has_delta_kernel: bool  # flash-linear-attention runs the delta nets
@@ -104,6 +106,7 @@ class Run:
                 f"vllm_tensor_parallel_size={devices} cannot work: vLLM cannot divide the model's {text.heads} heads "
                 f"and {text.key_heads} key-value heads among {devices} GPUs. Use one of: {sizes}."
             )
+        teacher = args.teacher_model_name_or_path or None
         every = (args.gradient_checkpointing_kwargs or {}).get("every_n_layers", 1)
         offered = [spec for spec in listed(args.tools) + listed(args.environment) if spec != OFF]
         derived = {
@@ -117,6 +120,8 @@ class Run:
             "packed": args.share_prompt and shares_prompt(policy.config),
             "checkpointed_share": 1 / abs(every) if args.gradient_checkpointing else 0.0,
             "has_reference": bool(args.beta or args.kl_reward_coef),
+            "teacher": teacher and size_of(empty_model(teacher, trust_remote_code=args.trust_remote_code)),
+            "copies": 2 if args.perception_coef else 1,
             "validates": args.eval_strategy != "no",
             "tool_images": bool(model.vision and args.max_tool_images and offered),
             "optim": args.optim.value,

@@ -6,6 +6,7 @@ from typing import Any
 
 from vlm_grpo.planning.engine import VLLMGpu
 from vlm_grpo.planning.memory import Memory
+from vlm_grpo.planning.model import ModelSize
 from vlm_grpo.planning.run import Run
 
 
@@ -49,15 +50,15 @@ def step_time(run: Run, memory: Memory) -> StepTime:
     speed, model = GPU if run.on_gpu else CPU, run.model
     rate = speed.operations / (FLOAT32_SLOWDOWN if run.on_gpu and run.compute_bytes == 4 else 1)
     written = run.num_generations * run.lengths.completion * MEAN_COMPLETION
-    text = (model.text.parameters - model.text.idle) * model.text.depth
-    # One group's multiplications and additions in a forward pass.
-    tower = 2 * model.tower * run.lengths.images * model.patches_per_token
-    prompt, completions = 2 * text * run.lengths.prompt, 2 * (text + model.head) * written
+    tower, prompt, completions = _forward(model, run, written)
     copies = 1 if run.packed else run.num_generations
     recomputed = run.checkpointed_share - memory.spared_layers / model.text.depth
-    passes = 3 * (1 - RECOMPUTATION * (1 - recomputed))  # the policy's
+    passes = 3 * run.copies * (1 - RECOMPUTATION * (1 - recomputed))  # the policy's
     passes += run.has_reference + (1 - 1 / run.updates_per_rollout)  # the reference's and the old
     work = passes * (copies * prompt + completions) + copies * tower * (passes if model.trainable_tower else 1)
+    if run.teacher:
+        its_tower, its_prompt, its_completions = _forward(run.teacher, run, written)
+        work += its_tower + copies * its_prompt + its_completions
     training = run.groups_per_update * work / rate
     if run.gathers_weights:  # for each pass of each micro-batch
         batches = ceil(run.groups_per_update * (copies * run.lengths.prompt + written) / memory.batch.tokens)
@@ -92,6 +93,13 @@ def step_time(run: Run, memory: Memory) -> StepTime:
         sync += 2 * weights / HOST_RATE
     overlapped = run.overlap_rollouts if run.max_staleness is None else rollouts > 1
     return StepTime(generation / run.updates_per_rollout, sync / run.updates_per_rollout, training, overlapped)
+
+
+def _forward(model: ModelSize, run: Run, written: float) -> tuple[float, float, float]:
+    """One group's multiplications and additions: in the vision encoder, for the prompt, and for the completions."""
+    text = (model.text.parameters - model.text.idle) * model.text.depth
+    tower = 2 * model.tower * run.lengths.images * model.patches_per_token
+    return tower, 2 * text * run.lengths.prompt, 2 * (text + model.head) * written
 
 
 def rows_per_second(run: Run, memory: Memory) -> float:

@@ -14,18 +14,27 @@ from vlm_grpo.data.prompts import PromptFlags
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family
-from vlm_grpo.flags import declared_in, flag, flags_of
+from vlm_grpo.flags import FIXED, declared_in, flag, flags_of
 from vlm_grpo.rewards import RewardFlags
 from vlm_grpo.rewards.registry import resolve_rewards
 from vlm_grpo.rewards.scorer import check_reward_flags
 from vlm_grpo.tasks import Task
 from vlm_grpo.tools import Toolbox
+from vlm_grpo.tools.loading import OFF
+from vlm_grpo.training.defaults import choose_dtype
 from vlm_grpo.training.inputs import RowLoader, model_keywords, open_family
+from vlm_grpo.training.teacher import teacher_family
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 
 @dataclass
 class ModelArguments(ModelFlags, ModelConfig):
+    dtype: str | None = flag(
+        None,
+        "Of the weights as they are loaded (default: float32, or bfloat16 under an adapter on a GPU).",
+        on_resume=FIXED,
+        choices=["auto", "bfloat16", "float16", "float32"],
+    )
     lora_dropout: float = flag(0.0, "LoRA's dropout. Above 0, the trained policy differs from the sampling one.")
 
 
@@ -43,9 +52,13 @@ def build_trainer(
         for entry in rewards.tasks or [{}]:
             funcs, weights = for_task(rewards, entry).reward_funcs, entry.get("reward_weights", args.reward_weights)
             flags = for_task(flags_of(RewardFlags, args), entry)
-            check_reward_flags(resolve_rewards(*toolbox.with_rewards(funcs, weights)), flags)
+            if funcs != [OFF]:
+                check_reward_flags(resolve_rewards(*toolbox.with_rewards(funcs, weights)), flags)
     family = open_family(model, args, ranks)
+    choose_dtype(model, args)
     toolbox.attach(family)  # the tools' descriptions count towards a prompt's length
+    if args.teacher_model_name_or_path:
+        teacher_family(args.teacher_model_name_or_path, family, args)
     train_set, validation = _load_data(data, rewards.tasks, args, family, ranks)
     with model_keywords(model, args) as keywords:
         trainer = VLMGRPOTrainer(

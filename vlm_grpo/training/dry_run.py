@@ -8,21 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from trl import ModelConfig, get_peft_config
+from trl import ModelConfig
 
+from vlm_grpo.config.defaults import SMALL, choose_batch, choose_for_model, choose_validation, held_out_size
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.machine import deepspeed_config
+from vlm_grpo.config.tasks import TaskEntry, for_task
 from vlm_grpo.data import DataArguments, Examples, load_train_set
 from vlm_grpo.data.load import train_shards
+from vlm_grpo.data.prompts import PromptFlags
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.families import family_from_pretrained
+from vlm_grpo.flags import flags_of
 from vlm_grpo.planning.layouts import Flags, Layout, fastest
 from vlm_grpo.planning.lengths import Lengths, longest_prompts
-from vlm_grpo.planning.model import empty_model
+from vlm_grpo.planning.memory import memory_of
+from vlm_grpo.planning.model import empty_model, size_of
 from vlm_grpo.planning.plan import Plan
 from vlm_grpo.planning.remedies import remedy
 from vlm_grpo.planning.run import GIB, Run, Zero
 from vlm_grpo.tools import Toolbox
+from vlm_grpo.training.defaults import adapter_of, choose_dtype
 from vlm_grpo.training.fitting import accepts, check_engine, device_memory
 
 DEFAULT_GPU_GB = 80
@@ -68,14 +74,22 @@ def dry_run(model: ModelConfig, data: DataArguments, values: Flags) -> Plan:
     if not model.model_name_or_path:
         raise ConfigError("No model was given. Pass --model_name_or_path with a Hub name or a folder.")
     source: dict[str, Any] = {"trust_remote_code": args.trust_remote_code, "revision": model.model_revision}
-    empty = empty_model(model.model_name_or_path, get_peft_config(model), **source)
-    lengths, rows, about_data = _read_data(model.model_name_or_path, source, data, args)
+    choose_dtype(model, args)
+    empty = empty_model(model.model_name_or_path, adapter_of(model, args), **source)
     memory, about_device = _device(args)
-    known = {"lengths": lengths, "quantized_bits": 4 if model.load_in_4bit else 8 if model.load_in_8bit else None}
-    known = {name: value for name, value in known.items() if value}
-    run = Run.of(
-        args, empty, device_memory=memory, on_gpu=args.on_gpu, deepspeed=args.zero, machines=args.machines, **known
-    )
+    known: dict[str, Any] = {"device_memory": memory, "on_gpu": args.on_gpu, "deepspeed": args.zero}
+    known |= {"quantized_bits": 4 if model.load_in_4bit else 8} if model.load_in_4bit or model.load_in_8bit else {}
+
+    def fits() -> bool:
+        run = Run.of(args, empty, machines=args.machines, **known)
+        return memory_of(_advised(run, args, values)[0] if args.gpus else run).fits
+
+    choose_for_model(args, size_of(empty).parameters, bool(model.use_peft), {}, fits)
+    lengths, rows, about_data = _read_data(model.model_name_or_path, source, data, values.get("tasks"), args)
+    held_out = 0 if data.eval_dataset_name else int(held_out_size(args, rows or 0))
+    choose_validation(args, rows, held_out or len(data.eval_dataset_name), {})
+    rows = rows and rows - held_out
+    run = Run.of(args, empty, machines=args.machines, **known | ({"lengths": lengths} if lengths else {}))
     if run.engine_fault:
         raise ConfigError(run.engine_fault)
     run, advice = _advised(run, args, values)
@@ -126,8 +140,10 @@ def _rank_counts(given: Layout, values: Flags, gpus: int, machines: int) -> Iter
     """A start for each number of ranks that the batch's flags allow. Dedicated engines get the other GPUs."""
     for own in range(gpus // machines, 0, -1):
         with suppress(ConfigError):
-            steps = DryConfig.of(values | {"ranks": own * machines}).steps_per_generation
-            start = given.changed({"steps_per_generation": steps}, ranks=own * machines, machines=machines)
+            args = DryConfig.of(values | {"ranks": own * machines})
+            choose_batch(args, is_small=given.run.model.parameters < SMALL)
+            batch = {name: getattr(args, name) for name in ("per_device_train_batch_size", "steps_per_generation")}
+            start = given.changed(batch, ranks=own * machines, machines=machines)
             yield replace(start, engine_gpus=gpus // machines - own)
 
 
@@ -150,22 +166,27 @@ def _check_devices(args: DryConfig) -> None:
 
 
 def _read_data(
-    name: str, source: dict[str, Any], data: DataArguments, args: DryConfig
+    name: str, source: dict[str, Any], data: DataArguments, tasks: list[TaskEntry] | None, args: DryConfig
 ) -> tuple[Lengths | None, int | None, str]:
     """The lengths, the number of rows, and where they come from. A recipe's data may not have been made yet."""
     toolbox = Toolbox.of(args)  # which checks their names
-    if not data.dataset_name:
+    sets = [(for_task(data, entry), for_task(flags_of(PromptFlags, args), entry)) for entry in tasks or [{}]]
+    if not sets[0][0].dataset_name:
         return None, None, "There is no data set, so the prompts are at the length limit."
     try:
-        train_shards(data)
+        for own, _ in sets:
+            train_shards(own)
     except DataError as error:
         return None, None, f"The data set was not read, so the prompts are at the length limit. {error}"
     family = family_from_pretrained(name, **source, **args.prompt_limits)
     toolbox.attach(family)  # the tools' descriptions count towards a prompt's length
-    examples = Examples(load_train_set(data), args.prompt_style)
-    prompts = longest_prompts(examples, family, skips_faults=data.skip_bad_rows) or [family.encode(examples[0])]
-    about = f"The data set has {len(examples):,} rows. Prompt lengths are the longest in a sample of them."
-    return Lengths.of(prompts, family, args.max_completion_length), len(examples), about
+    prompts, rows = [], 0
+    for own, flags in sets:
+        examples = Examples(load_train_set(own), flags.prompt_style)
+        prompts += longest_prompts(examples, family, skips_faults=own.skip_bad_rows) or [family.encode(examples[0])]
+        rows += len(examples)
+    about = f"The data set has {rows:,} rows. Prompt lengths are the longest in a sample of them."
+    return Lengths.of(prompts, family, args.max_completion_length), rows, about
 
 
 def _device(args: DryConfig) -> tuple[float, str]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
-from transformers import TrainingArguments
-from trl import ModelConfig, get_peft_config, get_quantization_config
+from trl import ModelConfig, get_quantization_config
 
 from vlm_grpo.checkpoints.comparison import check_before_loading
 from vlm_grpo.data import DataArguments, Examples, PromptStyle, drop_bad_rows, load_eval_sets, load_train_set
@@ -16,33 +15,24 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family, family_from_pretrained
 from vlm_grpo.families.adapters import adapter_config
-from vlm_grpo.families.pretrained import refuse_outdated
-from vlm_grpo.planning.model import empty_model
+from vlm_grpo.families.pretrained import warn_if_outdated
 from vlm_grpo.records import Example
 from vlm_grpo.training.continuing import adapter_flags, continued_adapter
+from vlm_grpo.training.defaults import adapter_of
 from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.preflight import check_bitsandbytes, check_wandb_login, preflight
+
+NEED_AN_ADAPTER = ("use_rslora", "use_dora", "load_in_4bit", "load_in_8bit")
 
 
 def completed(given: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, and those that follow from them. A config is not changed once it is built."""
     values = given | adapter_flags(given)
-    if any(value for name, value in given.items() if name.startswith("lora_") or name in ("use_rslora", "use_dora")):
+    if any(value for name, value in given.items() if name.startswith("lora_") or name in NEED_AN_ADAPTER):
         values.setdefault("use_peft", True)
-    if (
-        any(each.get("eval_dataset_name") for each in (given, *given.get("tasks", ())))
-        and given.get("eval_strategy", "no") == "no"
-    ):
-        # A validation set with no schedule of its own is run before the first step, with every save, and at the end.
-        values["eval_on_start"] = given.get("eval_on_start", True)
-        if given.get("save_strategy") == "epoch" and not given.get("eval_steps"):
-            values["eval_strategy"] = "epoch"
-        else:
-            steps = given.get("eval_steps") or given.get("save_steps", TrainingArguments.save_steps)
-            values |= {"eval_strategy": "steps", "eval_steps": steps}
     loading = {
         "revision": given.get("model_revision"),
-        "dtype": given.get("dtype", ModelConfig.dtype),
+        "dtype": given.get("dtype"),
         "attn_implementation": given.get("attn_implementation"),
     }
     chosen = {name: value for name, value in loading.items() if value}
@@ -102,8 +92,5 @@ def model_keywords(model: ModelConfig, args: Any) -> Iterator[dict[str, Any]]:
         with overridden(args, model_init_kwargs=None):  # they have been used, and TRL would warn that they were not
             yield {"model": adapted, "quantization_config": quantization if getattr(args, "use_vllm", False) else None}
         return
-    if peft_config := get_peft_config(model):
-        peft_config.revision = (args.model_init_kwargs or {}).get("revision")  # so the adapter names its exact base
-        if not peft_config.target_modules:  # PEFT has defaults for few models, and this refuses the others
-            empty_model(model.model_name_or_path, peft_config, args.trust_remote_code, peft_config.revision)
+    peft_config = adapter_of(model, args)
     yield {"model": model.model_name_or_path, "quantization_config": quantization, "peft_config": peft_config}

@@ -13,6 +13,7 @@ from vlm_grpo.grpo.passes import Passes
 from vlm_grpo.planning.activations import BatchSize
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Completion, Prompt
+from vlm_grpo.training.overrides import overridden
 
 
 def made_up_groups(batch: BatchSize, prompt: Prompt, token: int, packed: bool) -> list[Trajectories]:
@@ -43,7 +44,9 @@ def rehearse(
     with random_state_kept():  # dropout draws random numbers
         with accelerator.autocast():
             passes.cache_features(groups)
-        for batch in passes.micro_batches(groups):
+        with overridden(passes, merges=False, copies=1):  # the made-up completions are equal, and fill the budget
+            batches = passes.micro_batches(groups)
+        for batch in batches:
             with _without_reduction(model, accelerator), passes.scores(model, passes.policy, batch) as scores:
                 loss = scores.logps.sum() * 0
                 model.backward(loss) if with_deepspeed else loss.backward()

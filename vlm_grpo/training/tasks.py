@@ -1,14 +1,17 @@
 """The data sets and rewards that a trainer is given. A lone data set is a mixture of one task, named ""."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from datasets import IterableDataset
 
+from vlm_grpo.config.defaults import Saved, choose_validation
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.data import Examples
+from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.evaluation import ValidationSet, validation_sets
 from vlm_grpo.flags import flags_of
@@ -18,9 +21,12 @@ from vlm_grpo.rewards.registry import resolve_rewards
 from vlm_grpo.runlog.facts import TaskFacts
 from vlm_grpo.sampling import CurriculumSettings, FrontierCurriculum, PromptSampler, UniformSampler
 from vlm_grpo.sampling.mixture import MixtureSampler
+from vlm_grpo.sampling.pass_rate import PassRateSampler
 from vlm_grpo.sampling.stream import InOrder, Stream
 from vlm_grpo.tasks import Mixture, Task, check_names
 from vlm_grpo.tools import Toolbox
+from vlm_grpo.tools.loading import OFF, listed
+from vlm_grpo.training.held_out import HeldOut, held_out, without_leaks
 
 
 @dataclass(eq=False)
@@ -30,19 +36,44 @@ class Rewards:
     funcs: list[Any]  # a reward model is still its name
     weights: Sequence[float] | None
     flags: RewardFlags
-    scorer: Scorer = None  # type: ignore[assignment]  # once the reward models are loaded
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Only once the reward models are loaded."""
+        return Scorer(self.funcs, self.weights, self.flags)
 
 
 class Tasks:
-    def __init__(self, train: Any, validation: Any, reward_funcs: Any, toolbox: Toolbox, args: VLMGRPOConfig) -> None:
-        self.args, self._toolbox, self._reward_funcs = args, toolbox, reward_funcs
+    def __init__(self, train: Any, reward_funcs: Any, toolbox: Toolbox, args: VLMGRPOConfig, has_teacher: bool) -> None:
+        self.args, self._toolbox, self._reward_funcs, self._has_teacher = args, toolbox, reward_funcs, has_teacher
         self.given = _as_tasks(train) or [Task("", train)]
         self.rewards = {task.name: self._rewards_of(task) for task in self.given}
         self.sets = {task.name: self._training_rows(task) for task in self.given}
-        self.rows = self.sets[""] if "" in self.sets else Mixture(self.sets)  # type: ignore[arg-type]
-        self.validation = self.validation_of(validation, args.eval_sampling)
-        if (args.eval_on_start or args.eval_strategy != "no") and not self.validation:
-            raise ConfigError("eval_strategy and eval_on_start need a validation set. Pass --eval_dataset_name.")
+        self.validation: dict[ValidationSet, Rewards] = {}
+        self._held_out: dict[str, HeldOut] = {}
+
+    def hold_out(self, given: Any, saved: Saved, ranks: Ranks, by_default: bool) -> None:
+        """Settle the validation sets: those `given`, and rows of each task that has none. No task trains on them."""
+        args, tasks = self.args, _validation_tasks(given)
+        served = {self._task_of(task.name) for task in tasks}
+        for name, rows in self.sets.items():
+            can_grade = bool(self.rewards[name].funcs) or rows[0].solution is not None
+            is_wanted = by_default and can_grade and name not in served
+            if split := held_out(rows, args, saved, name, is_wanted, ranks):
+                self._held_out[name] = split
+                tasks.append(Task(name or "held_out" * bool(tasks), split.validation))
+                self.sets[name] = split.training
+        sets = {task.name: self._examples(task.examples, None).dataset for task in tasks}
+        self.sets = {name: without_leaks(rows, sets, ranks) for name, rows in self.sets.items()}
+        count = len(self.rows) if isinstance(self.rows, Sized) else None
+        choose_validation(args, count, sum(map(len, sets.values())), saved)
+        if (args.eval_on_start or args.eval_strategy != "no") and not tasks:
+            raise ConfigError("There are no rows to validate on. Pass --validation_size or --eval_dataset_name.")
+        self.validation = self.validation_of(tasks, args.eval_sampling)
+
+    @property
+    def rows(self) -> Examples | Stream | Mixture:
+        return self.sets[""] if "" in self.sets else Mixture(self.sets)  # type: ignore[arg-type]
 
     @property
     def all_rewards(self) -> list[Rewards]:
@@ -52,26 +83,31 @@ class Tasks:
     def datasets(self) -> list[Any]:
         return [rows.dataset for rows in (*self.sets.values(), *(vset.examples for vset in self.validation))]  # type: ignore[union-attr]
 
-    def build_scorers(self, loaded: Sequence[Callable[..., Any]]) -> None:
+    def adopt_rewards(self, loaded: Sequence[Callable[..., Any]]) -> None:
         """`loaded` is the `funcs` of `all_rewards`, one after another, with each reward model as a function."""
         functions = iter(loaded)
         for rewards in self.all_rewards:
-            rewards.scorer = Scorer([next(functions) for _ in rewards.funcs], rewards.weights, rewards.flags)
+            rewards.funcs = [next(functions) for _ in rewards.funcs]
+        if self.args.curriculum or self.args.pass_rate_sampling:
+            for rewards in self.rewards.values():
+                rewards.scorer.accuracy_only()  # refuses rewards of which none says what is right
+        has_accuracy = any(rewards.scorer.accuracy_name for rewards in self.validation.values())
+        if self.args.chosen.get("metric_for_best_model") == "eval_mean" and not has_accuracy:
+            self.args.set_chosen("metric_for_best_model", "eval_reward")
 
     def validation_of(self, given: Any, sampling: Any = None) -> dict[ValidationSet, Rewards]:
         """A set named TASK or TASK.SET has that task's prompt and rewards.
 
         A lone set is named "", and logs `eval_mean`.
         """
-        named = given if isinstance(given, Mapping) else {} if given is None else {"": given}
-        tasks = _as_tasks(given) or [Task(name, rows) for name, rows in named.items()]
         examples, rewards = {}, []
-        for task in tasks:
-            like = next((name for name in (task.name, task.name.rpartition(".")[0], "") if name in self.sets), None)
-            rows = list(task.examples) if isinstance(task.examples, IterableDataset) else task.examples
-            examples[task.name] = self._examples(rows, task.style or (like is not None and self.sets[like].style))
-            is_own = like is None or task.reward_funcs is not None
-            rewards.append(self._rewards_of(task) if is_own else self.rewards[str(like)])
+        for task in _validation_tasks(given):
+            like = self._task_of(task.name)
+            examples[task.name] = self._examples(
+                task.examples, task.style or (like is not None and self.sets[like].style)
+            )
+            own = self._rewards_of(task) if like is None or task.reward_funcs is not None else self.rewards[like]
+            rewards.append(own if own.funcs else self._rewards_of(replace(task, reward_funcs=["accuracy"])))
         args = self.args
         temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
         samples = args.num_generations_eval or (args.num_generations if temperature else 1)
@@ -132,7 +168,18 @@ class Tasks:
             for task, (name, each) in zip(self.given, self.rewards.items(), strict=True)
             if name
         }
-        return {"task_names": list(own), "task_weights": [task.weight for task in self.given], "task_settings": own}
+        held_out = {name: split.record for name, split in self._held_out.items()}
+        return {
+            "held_out_rows": held_out,
+            "task_names": list(own),
+            "task_weights": [task.weight for task in self.given],
+            "task_settings": own,
+        }
+
+    def _task_of(self, validation_set: str) -> str | None:
+        return next(
+            (name for name in (validation_set, validation_set.rpartition(".")[0], "") if name in self.sets), None
+        )
 
     def _rewards_of(self, task: Task) -> Rewards:
         funcs, weights, flags = task.reward_funcs, task.reward_weights, flags_of(RewardFlags, self.args)
@@ -141,7 +188,15 @@ class Tasks:
         else:  # the trainer's own name no reward of this task
             flags = replace(flags, accuracy_reward=None, judge_url=flags.judge_url if "judge" in str(funcs) else None)
         funcs, weights = self._toolbox.with_rewards(funcs, weights)
-        funcs = resolve_rewards(funcs, weights)
+        if listed(funcs) not in ([], [OFF]):
+            funcs = resolve_rewards(funcs, weights)
+        elif self._has_teacher and not self.args.dynamic_sampling_rounds:
+            funcs, weights = [], None
+        else:
+            raise ConfigError(
+                "No reward was given. Pass reward_funcs, for instance `accuracy format`. Only a run with a teacher, "
+                "and without dynamic sampling, needs none."
+            )
         self._toolbox.check_convention(task.reward_flags.get("box_convention"))
         return Rewards(funcs, weights, replace(flags, **task.reward_flags))
 
@@ -153,8 +208,8 @@ class Tasks:
             if len(rows) == 0:
                 raise DataError(f"The training set {task.name} has no rows.".replace("  ", " "))
             return self._examples(rows, task.style)
-        if args.curriculum or task.name:
-            raise ConfigError("The curriculum and tasks pick rows by number. Give a Dataset, not an IterableDataset.")
+        if args.curriculum or args.pass_rate_sampling or task.name:
+            raise ConfigError("Tasks and samplers pick rows by number. Give a Dataset, not an IterableDataset.")
         shuffled = rows.shuffle(seed=args.order_seed) if args.shuffle_dataset else rows
         return Stream(shuffled, args.prompt_style, window=4 * args.prompts_per_rollout)
 
@@ -170,8 +225,17 @@ class Tasks:
         if args.curriculum:
             settings = CurriculumSettings.from_dict(args.curriculum_settings or {})  # type: ignore[arg-type]
             return FrontierCurriculum.from_columns(rows.column, args.order_seed, settings)
+        if args.pass_rate_sampling:
+            return PassRateSampler(len(rows), args.order_seed, args.num_generations)
         multiple_of = args.prompts_per_rollout if args.dataloader_drop_last and "" in self.sets else 1
         return UniformSampler(len(rows), args.order_seed, args.shuffle_dataset, multiple_of)
+
+
+def _validation_tasks(given: Any) -> list[Task]:
+    is_tasks = isinstance(given, list | tuple | Task) and (not given or isinstance(listed(given)[0], Task))
+    named = given if isinstance(given, Mapping) else {} if given is None else {"": given}
+    tasks = listed(given) if is_tasks else [Task(name, rows) for name, rows in named.items()]
+    return [replace(t, examples=list(t.examples)) if isinstance(t.examples, IterableDataset) else t for t in tasks]
 
 
 def _as_tasks(given: Any) -> list[Task]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ from vlm_grpo.families import load_family
 from vlm_grpo.grpo import hooks
 from vlm_grpo.grpo.advantages import ADVANTAGES, AdvantageFunc, Advantages
 from vlm_grpo.grpo.feed import PromptFeed
-from vlm_grpo.grpo.learner import Learner
+from vlm_grpo.grpo.learner import Learner, Method
 from vlm_grpo.grpo.loss import LOSSES, LossFunc
 from vlm_grpo.grpo.objective import Objective
 from vlm_grpo.grpo.passes import Passes
 from vlm_grpo.grpo.rollouts import Rollout, RolloutQueue
 from vlm_grpo.grpo.step import Step
+from vlm_grpo.methods.perception import Perception
 from vlm_grpo.records import Group, ScoredGroup
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.runlog.facts import RunFacts
@@ -38,6 +39,7 @@ from vlm_grpo.tools import Toolbox
 from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.callbacks.meter import StepMeter
 from vlm_grpo.training.callbacks.stuck import StuckCallback
+from vlm_grpo.training.defaults import choose_for_run, completed_adapter
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
 from vlm_grpo.training.float32_head import tied_float32_head
@@ -47,7 +49,10 @@ from vlm_grpo.training.reference import Reference
 from vlm_grpo.training.reward_models import as_functions
 from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_own_metrics, rollout_metrics
 from vlm_grpo.training.tasks import Tasks
+from vlm_grpo.training.teacher import given_teacher, load_teacher
 from vlm_grpo.training.validation import Validator
+
+SHOWN_GROUPS = 4  # the most of a rollout that the run log and the trackers keep
 
 
 class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
@@ -76,6 +81,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         environment_factory: Any = None,
         advantage_func: AdvantageFunc | str | None = None,
         loss_func: LossFunc | str | None = None,
+        teacher_model: Any = None,
     ) -> None:
         refuse_idle_overrides(type(self), VLMGRPOTrainer)
         name = model if isinstance(model, str) else model.config.name_or_path
@@ -87,7 +93,11 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self.loss_func = hooks.resolve(loss_func, "loss_func", LOSSES)
         self.ranks, self.toolbox = Ranks(args.ddp_timeout), Toolbox.of(args, tools, environment_factory)
         _check_rollout_func(rollout_func, args, self.toolbox)
-        self.tasks = Tasks(train_dataset, eval_dataset, reward_funcs, self.toolbox, args)
+        teacher_model = given_teacher(teacher_model, args)
+        peft_config = completed_adapter(model, peft_config, args)
+        saved = choose_for_run(model, peft_config, quantization_config, args, self.ranks)
+        self.tasks = Tasks(train_dataset, reward_funcs, self.toolbox, args, has_teacher=teacher_model is not None)
+        self.tasks.hold_out(eval_dataset, saved, self.ranks, by_default=rollout_func is None)
         loading = args.model_init_kwargs
         if isinstance(model, str) and (attention := default_attention(args)):
             loading = {"attn_implementation": attention, **(loading or {})}
@@ -106,29 +116,39 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
             tied_float32_head(model, args, peft_config),
         ):
             super().__init__(
-                *(model, rewards, args, first_row, first_row if self.tasks.validation else None, processing_class),
+                *(
+                    model,
+                    rewards or [_no_reward],
+                    args,
+                    first_row,
+                    first_row if self.tasks.validation else None,
+                    processing_class,
+                ),
                 *(reward_processing_classes, callbacks, optimizers, quantization_config, peft_config),
                 rollout_func=rollout_func,
             )
         self.use_vllm, self.beta = args.use_vllm, args.beta
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self._assemble(engines)
+        self._assemble(engines, teacher_model)
 
-    def _assemble(self, engines: EngineBuilder) -> None:
+    def _assemble(self, engines: EngineBuilder, teacher_model: Any) -> None:
         args, ranks = self.args, self.ranks
         policy = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
         self.family = family = load_family(policy.config, self.processing_class, **args.prompt_limits)
         self.toolbox.attach(family, args.vllm_max_model_length if args.use_vllm else None)
         for module in family.tower(policy) if args.freeze_vision_tower else ():
             module.requires_grad_(False)
-        self.tasks.build_scorers(
+        self.tasks.adopt_rewards(
             as_functions(self.reward_funcs, self.reward_func_names, self.reward_processing_classes, args)
         )
         self.meter = StepMeter(self.record, ranks, policy, args, lambda: self.engine.work())
         self.passes = Passes(policy, family, args, ranks, self.meter, self.accelerator.autocast, self.aux_loss_enabled)
         self.sampling = training_sampling(args, family, self.eos_token_ids)
+        self.teacher = None if teacher_model is None else load_teacher(teacher_model, self.passes, self.accelerator)
+        self.methods: list[Method] = [Perception(self.passes)] if args.perception_coef else []
+        self.methods += [self.teacher] if self.teacher else []  # outermost, so that it sees no masked copy
         stuck = StuckCallback(ranks, self.advantage_func not in ADVANTAGES.values(), lambda e: self.stopping.fail(e))
-        self._set_up_run(self.meter, *[stuck] * (self.loss_func in LOSSES.values()))
+        self._set_up_run(self.meter, *[stuck] * (self.loss_func in LOSSES.values() and not self.teacher))
         frozen_tower, version = self.passes.reuses_features, lambda: self.state.global_step
         self.engine = engines.build(self.model, family, self._whole_model, frozen_tower, version)
         self.validator = Validator(
@@ -172,16 +192,20 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         )
         balancing = self.router_aux_loss_coef * self.aux_loss_enabled
         shared: dict[str, Any] = {"args": args, "ranks": ranks}
-        objective = Objective(**shared, func=self.loss_func, balancing_coef=balancing, entropy_coef=args.entropy_coef)
+        loss = self.loss_func
+        for method in self.methods:
+            loss = wraps(self.loss_func)(partial(method.loss, loss))
+        objective = Objective(**shared, func=loss, balancing_coef=balancing, entropy_coef=args.entropy_coef)
         parts = {"passes": self.passes, "meter": self.meter, "accelerator": self.accelerator, "record": self.record}
         return Step(
             **shared,
             rollouts=rollouts,
             advantages=Advantages(self.advantage_func, self.tasks.weights_of, **shared),
-            learner=Learner(**shared | parts, objective=objective),
+            learner=Learner(**shared | parts, objective=objective, methods=self.methods),
             old=partial(self.passes.note_old, self.model),
             reference=Reference(self.ref_model, self.model, self.accelerator, self.passes),
             report=self._log_rollout,
+            show=self._show_groups,
         )
 
     # ---- training
@@ -274,7 +298,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         return [getattr(weight, "ds_tensor", weight).data for weight in weights]
 
     def _frozen_models(self) -> list[Any]:
-        return [self.ref_model]
+        return [self.ref_model, self.teacher and self.teacher.model]
 
     # ---- reporting
 
@@ -318,7 +342,15 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
                 self._logs, rollout.groups, self._pending_extra_logs, self.log_multimodal, self.ranks
             )
         self._pending_extra_logs.clear()
-        self.notify("on_rollouts", groups=rollout.groups)
+
+    def _show_groups(self, groups: list[ScoredGroup]) -> None:
+        if self.teacher:
+            groups[:SHOWN_GROUPS] = map(self.teacher.with_disagreement, groups[:SHOWN_GROUPS])
+        self.notify("on_rollouts", groups=groups)
+
+
+def _no_reward(**_: Any) -> None:
+    """TRL wants one, and we never call it."""
 
 
 class _EndlessTicks(IterableDataset):

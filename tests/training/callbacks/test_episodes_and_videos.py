@@ -37,13 +37,22 @@ def run(tmp_path_factory, local_trackers):  # noqa: F811
         max_tool_calling_iterations=2,
         zoom_pixels=56 * 56,
         eval_on_start=True,
+        eval_strategy="no",
+        eval_temperature=1.0,
         save_strategy="no",
         report_to=["wandb"],
         use_cpu=True,
         bf16=False,
     )
     model = parrot("qwen2_vl", folder, [zoom(0, 0, 500, 500), "<answer>1</answer>"])
-    trainer = VLMGRPOTrainer(model, ["accuracy"], args, rows, {"val": rows}, environment_factory="zoom")
+    trainer = VLMGRPOTrainer(
+        model,
+        ["accuracy"],
+        args,
+        rows,
+        {"val": [row | {"problem": row["problem"] + " Again?"} for row in rows]},
+        environment_factory="zoom",
+    )
     try:
         with redirect_stderr(StringIO()) as printed:
             trainer.train()

@@ -59,12 +59,16 @@ def train(model, folder, checkpoint=None, **flags):
         save_steps=11,
         eval_strategy="steps",
         eval_steps=6,
+        eval_on_start=False,
+        eval_temperature=1.0,
+        load_best_model_at_end=False,
         eval_samples_to_log=3,
         run_name="tiny",  # or MLflow draws a name from Python's random state
         hub_token="s3cret",
         **flags,
     )
-    trainer = VLMGRPOTrainer(model, [checksum], args=args, train_dataset=rows, eval_dataset={"val": rows})
+    held_out = rows.map(lambda row: {"problem": row["problem"] + " Again?"})
+    trainer = VLMGRPOTrainer(model, [checksum], args=args, train_dataset=rows, eval_dataset={"val": held_out})
     trainer.run_flags = {"dataset_name": ["rows.jsonl"]}
     with redirect_stderr(StringIO()) as printed:
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
@@ -158,6 +162,7 @@ def test_the_run_begins_with_a_summary_and_the_first_prompt_as_the_model_sees_it
         "Steps:     12 (about 6 × the training rows)",
     ]
     assert re.fullmatch(r"Trainable: ([\d,]+) of \1 parameters \(100%\)", summary[3])
+    assert summary.pop(4).startswith("Defaults:  learning_rate=2e-05, lr_scheduler_type=constant")
     assert summary[4] == "Rewards:   checksum (accuracy is measured by checksum)"
     assert re.fullmatch(r"Prompt:    Row 0: \d+ tokens, image of 56×56", summary[5]) and summary[-1] == "Answer:    0"
     assert r"<|image_pad|>×4<|vision_end|>Is it 0?\x1b[2J" in "".join(summary) and "\x1b" not in run.printed

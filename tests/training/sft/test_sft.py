@@ -6,7 +6,7 @@ import torch
 from transformers import AutoProcessor
 
 from tests import tiny
-from tests.launching import launch, logged
+from tests.launching import launch, logged, write_held_out
 from vlm_grpo.cli import main
 from vlm_grpo.cli.flags import parse_flags
 from vlm_grpo.data import worked_answer
@@ -123,10 +123,10 @@ def test_an_answer_that_spells_an_image_placeholder_stays_text(tiny_model):
 
 
 def test_grpo_starts_from_what_the_warm_start_taught(flags, tmp_path):
-    data = tmp_path / "rows.jsonl"
+    data = write_held_out(write_rows(tmp_path))
     assert main(["sft", *flags(max_steps=60, learning_rate=3e-3, eval_dataset_name=data)]) == 0
-    losses = [event.data["eval_rows_loss"] for event in read_events(tmp_path / "out") if event.kind == "validation"]
-    assert losses[0] > 5 and losses[-1] < 0.2
+    losses = [event.data["eval_held_out_loss"] for event in read_events(tmp_path / "out") if event.kind == "validation"]
+    assert losses[0] > 5 and losses[-1] < 1
     assert (tmp_path / "out" / "report.html").is_file()
 
     grpo = {"model_name_or_path": tmp_path / "out", "output_dir": tmp_path / "grpo", "num_generations": 2}
@@ -207,7 +207,12 @@ def test_bare_golds_are_trained_on_with_a_warning(flags, tmp_path, caplog):
 
 
 def test_the_best_checkpoint_can_be_the_one_that_is_saved(flags, tmp_path):
-    schedule = {"eval_dataset_name": tmp_path / "rows.jsonl", "eval_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    schedule = {
+        "eval_dataset_name": write_held_out(write_rows(tmp_path)),
+        "eval_strategy": "steps",
+        "save_steps": 1,
+        "max_steps": 2,
+    }
     # Calling the highest loss the best makes it the earlier checkpoint.
     assert main(["sft", *flags(**schedule, load_best_model_at_end=True, greater_is_better=True)]) == 0
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "out" / "checkpoint-1"), rtol=0, atol=0)

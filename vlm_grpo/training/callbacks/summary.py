@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -35,6 +36,7 @@ class SummaryCallback(TrainerCallback):
             "Batch": _batch(args),
             "Steps": _steps(args, state, facts),
             "Trainable": _trainable(model),
+            "Defaults": _chosen(args),
             "Rewards": "\n           ".join(map(_rewards, facts.tasks)),
             "Tools": _tools(facts, args),
             "Prompt": "\nPrompt:    ".join(_first_prompt(task, facts.family) for task in facts.tasks),
@@ -72,6 +74,13 @@ def _steps(args: TrainingArguments, state: TrainerState, facts: RunFacts) -> str
 
 def _batch_size(args: TrainingArguments) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def _chosen(args: TrainingArguments) -> str:
+    """What was chosen for this model and data, as the flags that would change it."""
+    chosen = {name: getattr(value, "value", value) for name, value in getattr(args, "chosen", {}).items()}
+    text = ", ".join(f"{name}={value}" for name, value in chosen.items() if value is not None)
+    return "\n           ".join(textwrap.wrap(text, 105))
 
 
 def _trainable(model: nn.Module) -> str:

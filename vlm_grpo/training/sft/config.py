@@ -57,3 +57,13 @@ class VLMSFTConfig(OfferFlags, SFTFlags, SFTConfig):
         self.remove_unused_columns = False  # the collator takes whole examples
         if attention := default_attention(self):
             self.model_init_kwargs = {"attn_implementation": attention, **(self.model_init_kwargs or {})}  # type: ignore[has-type]
+
+
+def with_validation_schedule(given: dict[str, Any]) -> dict[str, Any]:
+    """A validation set with no schedule of its own is run before the first step, with every save, and at the end."""
+    if not given.get("eval_dataset_name") or given.get("eval_strategy", "no") != "no":
+        return given
+    by_epoch = given.get("save_strategy") == "epoch" and not given.get("eval_steps")
+    steps = given.get("eval_steps") or given.get("save_steps", SFTConfig.save_steps)
+    schedule = {"eval_strategy": "epoch"} if by_epoch else {"eval_strategy": "steps", "eval_steps": steps}
+    return {"eval_on_start": True} | given | schedule

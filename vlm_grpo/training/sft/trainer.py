@@ -10,6 +10,7 @@ from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.runlog.facts import RunFacts, TaskFacts
 from vlm_grpo.training.base import ResumableTrainer
+from vlm_grpo.training.held_out import without_leaks
 from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.sft.batches import Collator
 from vlm_grpo.training.sft.config import VLMSFTConfig
@@ -30,12 +31,13 @@ class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
     ) -> None:
         self.ranks = Ranks(args.ddp_timeout)
         held_out = {name: Examples(rows, args.prompt_style) for name, rows in (eval_sets or {}).items()}
+        train_examples = without_leaks(Examples(train_rows, args.prompt_style), eval_sets or {}, self.ranks)
         family, collator.dummy_image = collator.family, self.ranks.size > 1
         # The parent wants a `Dataset` to look at, and must not tokenise it.
         data = {"train_dataset": Dataset.from_list([{"text": ""}]), "eval_dataset": held_out or None}
         with overridden(args, dataset_kwargs={"skip_prepare_dataset": True}):
             super().__init__(args=args, data_collator=collator, processing_class=family.processor, **data, **options)
-        self.train_dataset = Examples(train_rows, args.prompt_style)
+        self.train_dataset = train_examples
         # Some models say no, and would get a mean of micro-batch means. The loss is TRL's, which takes the token count.
         self.model_accepts_loss_kwargs = True
         collator.stop_ids = family.stop_ids(self.model.generation_config)
