@@ -183,17 +183,14 @@ def test_zoom_trains_on_its_drawn_task(script, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "metric"), [("perception", "perception/kl"), ("distillation", "teacher/kl")])
-def test_a_methods_recipe_trains_and_validates(script, tiny_model, tmp_path, name, metric):
+def test_a_methods_recipe_trains_and_validates(script, tmp_path, name, metric):
+    """The parrot ignores its images, and is its own teacher."""
     rows, model = write_rows(tmp_path, (1, 1), repeats=1), parrot("qwen2_5_vl", tmp_path, ["<answer>0</answer>", "no"])
     data = flags(model_name_or_path=model, dataset_name=rows, eval_dataset_name=write_held_out(rows), min_pixels=3136)
-    own = (
-        {"generation_batch_size": 10}
-        if name == "perception"
-        else {"teacher_model_name_or_path": tiny_model("qwen2_5_vl")}
-    )
+    own = {"generation_batch_size": 10} if name == "perception" else {"teacher_model_name_or_path": model}
     run(script, name, *data, *DEVICES, *TWO_STEPS, *ENGINE, *flags(**own))
     checkpoint = tmp_path / "runs" / name / "checkpoint-2"
-    assert logged(checkpoint, metric)[0] > 0 and 0 < logged(checkpoint, "eval_mean")[0] < 1
+    assert abs(logged(checkpoint, metric)[0]) < 1e-3 and 0 < logged(checkpoint, "eval_mean")[0] < 1
 
 
 @pytest.mark.slow

@@ -1,11 +1,16 @@
+from pathlib import Path
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
+from tests.launching import flags, write_rows
 from tests.toy_rewards import varied
 from tests.training.fixtures import fixed_rollouts, gradients, make_trainer, stock_rows
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
+from vlm_grpo.cli import main
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.lora_targets import with_targets
 
@@ -67,3 +72,11 @@ def test_the_adapter_reaches_experts_and_wrapped_layers(tiny_model, tmp_path, ki
     trainer = make_trainer(tiny_model(kind), tmp_path, keywords={"peft_config": LoraConfig(target_modules=targets)})
     moved = [name for name, gradient in gradients(trainer)[0].items() if gradient.any()]
     assert all(any(part in name for name in moved) for part in reached)
+
+
+@pytest.mark.parametrize("command", ["train", "sft"])
+def test_a_model_with_missing_weights_is_refused(tmp_path, capsys, command):
+    weights = load_file(path := Path(tiny.save("qwen2_vl", tmp_path / "model"), "model.safetensors"))
+    save_file({name: weight for name, weight in weights.items() if "up_proj" not in name}, path, {"format": "pt"})
+    words = flags(model_name_or_path=path.parent, dataset_name=write_rows(tmp_path), output_dir=tmp_path / "run")
+    assert main([command, *words]) == 1 and "would be random" in capsys.readouterr().err

@@ -17,12 +17,19 @@ from vlm_grpo.checkpoints.digests import file_digest
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import CheckpointError
 from vlm_grpo.families.pretrained import OUTDATED
+from vlm_grpo.families.stored import BASE_DIGEST
 from vlm_grpo.runlog import has_run
 
 VERSION = 3
 MANIFEST = "vlm_grpo.json"
 STAGING = ".saving"  # in output_dir; a checkpoint is written here, then renamed into place
-MODEL_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "adapter_config.json")
+MODEL_FILES: tuple[str, ...] = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+)
+MODEL_FILES += (BASE_DIGEST,)
 UNREADABLE = (OSError, ValueError, KeyError, TypeError)  # what a missing or damaged manifest raises
 ONLY_MODEL = "holds only a model (save_only_model), with no optimiser state."
 DIGESTED_END = 1 << 20  # bytes, which is all of a small file. Reading whole models would slow every save.
@@ -89,9 +96,9 @@ def _sparing_later_ones(checkpoint: Path, output_dir: Path, overwrite: bool) -> 
 
 def mark_outdated(checkpoint: Path) -> None:
     """A finished run that is extended keeps its old final model until it ends again."""
-    if _model_files(checkpoint.parent):
+    for folder in filter(_model_files, [checkpoint.parent, checkpoint.parent / "adapter"]):  # the second is sft's
         with suppress(OSError):
-            (checkpoint.parent / OUTDATED).write_text(f"The run went on after this model, up to {checkpoint.name}.\n")
+            (folder / OUTDATED).write_text(f"The run went on after this model, up to {checkpoint.name}.\n")
 
 
 def anew(checkpoint: Path | str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import Trainer, TrainerControl
 from transformers.trainer_callback import ExportableState
 
@@ -22,6 +23,7 @@ from vlm_grpo.distributed.leaves import LeafModules
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.distributed.watchdog import watchdog
 from vlm_grpo.errors import CheckpointError, ConfigError, Stopped, VLMGRPOError
+from vlm_grpo.families.stored import BASE_DIGEST, stored_digest
 from vlm_grpo.runlog.facts import RunFacts
 from vlm_grpo.training.callbacks.reporting import add_reporting
 from vlm_grpo.training.callbacks.stopping import GuardedCallbacks, StoppingCallback
@@ -46,6 +48,8 @@ class ResumableTrainer(Trainer):
         has_reference = bool(getattr(args, "beta", 0) or getattr(args, "kl_reward_coef", 0))
         self._given_weights = given_weights(self.model, reference, has_reference, self.ranks.size)
         self._given_optimizer = self.optimizer and type(self.optimizer).__name__
+        revision = (args.model_init_kwargs or {}).get("revision")
+        self._base_digest = isinstance(self.model, PeftModel) and stored_digest(self.model.name_or_path, revision)
         prepare_weights(self.model, reference, args)
         self.run_flags: dict[str, Any] = {}  # those of the command line that `args` does not hold
         self.checkpoints, self.stopping = Checkpoints(args, self.ranks), StoppingCallback(self.ranks)
@@ -147,7 +151,8 @@ class ResumableTrainer(Trainer):
         with self.ranks.together():
             self.callback_handler.raise_failure()
         self.is_in_train = self.callback_handler.is_guarding = False  # the best weights may now replace the last
-        with overridden(self.args, save_total_limit=None):
+        ends_with_best = self.args.load_best_model_at_end and not self.stopping.has_stopped
+        with overridden(self.args, save_total_limit=None, load_best_model_at_end=ends_with_best):
             return super()._finalize_training(*args, **kwargs)
 
     def _send_telemetry(self) -> None:
@@ -218,6 +223,8 @@ class ResumableTrainer(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         with folders.model_written_whole(Path(output_dir or self.args.output_dir)) as scratch:
             super()._save(str(scratch), state_dict)
+            if self._base_digest:  # so that the adapter is never put on another model
+                (scratch / BASE_DIGEST).write_text(self._base_digest)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)

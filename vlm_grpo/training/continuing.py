@@ -10,6 +10,7 @@ from trl.trainer.utils import create_model_from_path
 from vlm_grpo.config.machine import default_attention
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import adapter_config, attach, base_of
+from vlm_grpo.families.pretrained import refusing_missing_weights
 
 SHAPE = {  # our flags, and their keys in an adapter's config
     "lora_r": "r",
@@ -61,4 +62,5 @@ def continued_adapter(model: ModelConfig, args: Any) -> Any:
     # ZeRO-3 gathers weights in one dtype, so there the adapter must keep its base's.
     is_sharded = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
     options = {"config": config, "is_trainable": True, "autocast_adapter_dtype": not is_sharded}
-    return attach(create_model_from_path(base, **loading), folder, **options)
+    with refusing_missing_weights():
+        return attach(create_model_from_path(base, **loading), folder, **options)

@@ -15,7 +15,6 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family, family_from_pretrained
 from vlm_grpo.families.adapters import adapter_config
-from vlm_grpo.families.pretrained import warn_if_outdated
 from vlm_grpo.records import Example
 from vlm_grpo.training.continuing import adapter_flags, continued_adapter
 from vlm_grpo.training.defaults import adapter_of
@@ -49,7 +48,6 @@ def open_family(model: ModelConfig, args: Any, ranks: Ranks) -> Family:
         if model.load_in_4bit or model.load_in_8bit:
             check_bitsandbytes("Loading in 4 or 8 bits")
         check_before_loading(args)
-        refuse_outdated(model.model_name_or_path)
         source = {"trust_remote_code": args.trust_remote_code, "revision": model.model_revision}
         return family_from_pretrained(model.model_name_or_path, **source, **args.prompt_limits)
 

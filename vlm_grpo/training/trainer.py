@@ -21,6 +21,7 @@ from vlm_grpo.distributed.gathering import unsharded
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import load_family
+from vlm_grpo.families.pretrained import refusing_missing_weights
 from vlm_grpo.grpo import hooks
 from vlm_grpo.grpo.advantages import ADVANTAGES, AdvantageFunc, Advantages
 from vlm_grpo.grpo.feed import PromptFeed
@@ -114,6 +115,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         with (
             overridden(args, use_vllm=False, beta=beta, model_init_kwargs=loading, reward_weights=None),
             tied_float32_head(model, args, peft_config),
+            refusing_missing_weights(),
         ):
             super().__init__(
                 *(

@@ -8,6 +8,7 @@ from trl import SFTTrainer
 
 from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.families.pretrained import refusing_missing_weights
 from vlm_grpo.runlog.facts import RunFacts, TaskFacts
 from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.held_out import without_leaks
@@ -35,7 +36,7 @@ class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
         family, collator.dummy_image = collator.family, self.ranks.size > 1
         # The parent wants a `Dataset` to look at, and must not tokenise it.
         data = {"train_dataset": Dataset.from_list([{"text": ""}]), "eval_dataset": held_out or None}
-        with overridden(args, dataset_kwargs={"skip_prepare_dataset": True}):
+        with overridden(args, dataset_kwargs={"skip_prepare_dataset": True}), refusing_missing_weights():
             super().__init__(args=args, data_collator=collator, processing_class=family.processor, **data, **options)
         self.train_dataset = train_examples
         # Some models say no, and would get a mean of micro-batch means. The loss is TRL's, which takes the token count.
