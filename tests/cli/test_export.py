@@ -131,10 +131,9 @@ def base(saved, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_adapter_is_merged_only_into_the_base_that_its_checkpoint_names(base, capsys, dtype):
+def test_an_adapter_is_merged_only_into_the_base_that_its_checkpoint_names(base, capsys, monkeypatch, dtype):
+    monkeypatch.setattr("vlm_grpo.training.base.stored_digest", lambda *_: None)  # as version 0.1 saved it
     assert main(train("base", *flags(use_peft=True, lora_target_modules="v_proj", dtype=dtype))) == 0
-    for path in Path("run").rglob(BASE_DIGEST):  # as the last release saved it
-        path.unlink()
     assert main(["export", "run", "--output", "out"]) == 0 and "mtp.fc.weight" in stored_tensors("out")
     save_file({name: 1.01 * weight for name, weight in load_file(base).items()}, base, {"format": "pt"})
     for folder in ("run", "run/checkpoint-2"):
