@@ -83,9 +83,9 @@ def read_states(policy: Policy, examples: Examples) -> torch.Tensor:
 def pass_rates(policy: Policy, vset: ValidationSet, scorer: Scorer, seed: int) -> list[float | None]:
     with tqdm(total=len(vset.examples), desc="Answering", unit=" rows", delay=2) as bar:
         rows = policy.answer(vset, scorer, seed, lambda groups: bar.update(len(groups))).rows
-    if not any(row.accuracy for row in rows):
+    if not any(row.outcome for row in rows):
         raise DataError(f"The reward `{scorer.accuracy_name}` could grade no row. Choose another with --reward_funcs.")
-    return [fmean(row.right) if row.accuracy else None for row in rows]
+    return [fmean(row.right) if row.outcome else None for row in rows]
 
 
 if __name__ == "__main__":

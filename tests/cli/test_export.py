@@ -185,7 +185,7 @@ def test_an_adapter_on_a_tied_head_or_embedding_is_exported_exactly(tmp_path, op
 
 
 @pytest.mark.slow
-def test_train_and_sft_go_on_training_an_adapter(saved, adapter, capsys, caplog):
+def test_train_and_sft_go_on_training_an_adapter(saved, adapter, capsys):
     usual = flags(model_name_or_path="adapter", dataset_name=write_rows(Path()), max_steps=2, learning_rate=1e-6)
     grpo = [*usual, *flags(reward_funcs="tests.toy_rewards:varied", max_completion_length=4, beta=0.1)]
     assert main(["train", *grpo, "--output_dir", "grpo"]) == main(["sft", *usual, "--output_dir", "sft"]) == 0
@@ -199,8 +199,8 @@ def test_train_and_sft_go_on_training_an_adapter(saved, adapter, capsys, caplog)
     assert {weight.dtype for weight in load_file("sft/model.safetensors").values()} == {torch.float32}
 
     evaluate = ["eval", *usual[2:4], *flags(model_name_or_path="grpo/checkpoint-2", max_completion_length=1)]
-    assert main(evaluate) == 0 and "was trained with" not in caplog.text
-    assert main([*evaluate, "--system_prompt", "Hi."]) == 0 and "was trained with system_prompt=None" in caplog.text
+    assert main(evaluate) == 1 and "Pass --reward_funcs yourself" in capsys.readouterr().err
+    assert main([*evaluate, "--reward_funcs", "accuracy"]) == 0
 
     refused = {"--lora_r 8": "lora_r=4, not 8", "--use_peft false": "export", "--output_dir adapter": "must not write"}
     for extra, message in refused.items():

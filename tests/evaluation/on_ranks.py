@@ -14,7 +14,8 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import LocalLockstep
 from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.errors import RewardError
-from vlm_grpo.evaluation import ValidationSet, validate
+from vlm_grpo.evaluation import ValidationSet
+from vlm_grpo.evaluation.validation import validate
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.records import Sampling
 from vlm_grpo.rewards import Scorer

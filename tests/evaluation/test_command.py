@@ -49,10 +49,10 @@ def test_it_prints_the_interval_and_the_controls_and_saves_every_completion(comm
     model = parrot("qwen2_vl", tmp_path, ["<answer>0</answer>", "<answer>1</answer>"])
     assert command(model_name_or_path=model, num_generations=4) == 0
     lines, (result,) = completions("eval/1"), summary("eval/1")["sets"].values()
-    assert len({(line["row"], line["sample"], line["images_shuffled"]) for line in lines}) == len(lines) == 4 * 4 * 2
+    assert len({(line["row"], line["sample"], line["images_shuffled"]) for line in lines}) == len(lines) == 4 * (4 + 2)
     right = [line["answer"] == line["solution"] for line in lines if not line["images_shuffled"]]
     assert 0 < sum(right) / 16 == result["accuracy"]["mean"] == result["shuffled"]["mean"]
-    assert (summary("eval/1")["version"], result["commonest"]["mean"]) == (2, 0.25)
+    assert (summary("eval/1")["version"], result["commonest"]["mean"]) == (3, 0.25)
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("95% interval", "commonest answer", "images shuffled", "majority@4"))
 
@@ -62,7 +62,7 @@ def test_the_seed_alone_decides_the_completions_and_only_pictured_rows_change_wh
         assert command(temperature=0.2, **changes) == 0
     first = texts("eval/1")
     assert first == texts("eval/2") != texts("eval/3")
-    assert [plain == shuffled for plain, shuffled in zip(first[:4], first[4:], strict=True)] == [False, True] * 2
+    assert all(plain != shuffled for plain, shuffled in zip(first[:4:2], first[4:], strict=True))
 
 
 @pytest.fixture
@@ -123,6 +123,8 @@ def test_an_earlier_evaluation_is_replaced_only_when_asked(command, capsys):
         ({"max_prompt_length": 5}, "over max_prompt_length=5"),
         ({"output_dir": "train.json/out"}, "Cannot make"),
         ({"vllm_tensor_parallel_size": 2}, "no effect without vLLM"),
+        ({"top_p": 0.5}, "no effect on greedy decoding"),
+        ({"like_run": "."}, "has no record of a run"),
         ({"by": "topic"}, "No row has a value in the column topic"),
         ({"dataset_name": "no\x1b[2Jfile.json"}, "no\\x1b[2Jfile.json"),
     ],
@@ -133,9 +135,8 @@ def test_a_mistake_gets_one_message(command, capsys, changes, message):
 
 
 @pytest.mark.slow
-def test_flags_that_have_no_effect_are_pointed_out_and_escape_sequences_are_spelt_out(command, capsys, caplog):
-    assert command(top_p=0.5, shuffle_images=False, output_dir="out\x1b[2J") == 0
-    assert "top_p has no effect" in caplog.text
+def test_escape_sequences_are_spelt_out(command, capsys):
+    assert command(shuffle_images=False, output_dir="out\x1b[2J") == 0
     assert "out\\x1b[2J/summary.json" in capsys.readouterr().err
 
 
@@ -160,7 +161,7 @@ def test_full_size_images_are_not_kept_in_either_pass(command, tiny_model, tmp_p
         images = (each for each in gc.get_objects() if issubclass(type(each), Image.Image))
         held.append(sum(image.size == size and image._im is not None for image in images))
 
-    monkeypatch.setattr("vlm_grpo.cli.eval._Saver.save", count_decoded)
+    monkeypatch.setattr("vlm_grpo.evaluation.results.Results.add_groups", count_decoded)
     monkeypatch.setattr("vlm_grpo.evaluation.results.Results.add_set", lambda *_: "")
     assert command(model_name_or_path=tiny_model(kind), dataset_name="large.json", max_pixels=4096) == 0
     assert held == [0, 0]
@@ -182,7 +183,7 @@ def test_each_control_changes_what_a_real_model_says_of_a_video(command):
     said = defaultdict(list)
     for line in completions("eval/1"):
         said[line["control"], line["row"]].append(line["completion"])
-    assert said[None, 0] == said["images_shuffled", 0] and ("frames_shuffled", 0) not in said
+    assert [control for control, row in said if row == 0] == [None]
     assert all(said[None, 1] != said[control, 1] for control in ("images_shuffled", "frames_shuffled"))
 
 

@@ -12,6 +12,7 @@ from vlm_grpo import cli
 from vlm_grpo.evaluation.intervals import difference
 
 FIRST_RELEASE = Path(__file__).with_name("first_release")  # as 0.1.0 wrote it, for a model that always answers 0
+SECOND_RELEASE = FIRST_RELEASE.with_name("second_release")  # for one that always says "The answer is 0."
 
 GOLDS = "0011111111" * 2 + "2222"
 
@@ -52,8 +53,9 @@ def folder(tmp_path_factory):
 def test_it_prints_the_paired_difference_and_the_rows_fixed_and_broken(folder, capsys):
     status, text = compare(capsys, folder / "eval0", folder / "eval1", "--show", 4)
     change = difference([gold == "1" for gold in GOLDS], [gold == "0" for gold in GOLDS])
-    assert status == 0 and f"B minus A  +0.500  (95% interval {change.low:+.3f} to {change.high:+.3f})" in text
-    assert (cells(text, "fixed"), cells(text, "broken")) == (["16"], ["4"]) and "B is better than A." in text
+    assert status == 0 and cells(text, "B minus A") == f"{change:+}".split("  ")
+    assert (cells(text, "fixed"), cells(text, "broken")) == (["16"], ["4"])
+    assert "B is not clearly better than always answering '1'." in text and "B is better" not in text
     fixed, broken = (re.findall(r"Question (\d+)", part) for part in text.split("Broken:"))
     assert (fixed, broken) == (["2", "3", "4", "5"], ["0", "1", "10", "11"])
     assert "gold '1', A '0', B '1'" in text and "settings differ" not in text
@@ -91,7 +93,7 @@ def edit_lines(change):
         (edit_lines(lambda lines: [line.replace('"accuracy": 0.0', '"accuracy": NaN') for line in lines]), "is nan"),
         (lambda copy: (copy / "summary.json").unlink(), "has no summary.json"),
         (lambda copy: (copy / "summary.json").write_text("[]"), "is not as `vlm-grpo eval` wrote it"),
-        (lambda copy: (copy / "summary.json").write_text('{"version": 3}'), "Upgrade"),
+        (lambda copy: (copy / "summary.json").write_text('{"version": 4}'), "Upgrade"),
         (lambda copy: shutil.copytree(FIRST_RELEASE, copy, dirs_exist_ok=True), "they have 24 and 4 rows"),
     ],
 )
@@ -115,6 +117,19 @@ def test_a_first_release_folder_compares_with_a_new_one_and_a_changed_image_is_n
     evaluate(model, data, tmp_path / "other")
     status, text = compare(capsys, tmp_path / "new", tmp_path / "other")
     assert status == 1 and "Row 2 of" in text and "differ in their image" in text
+
+
+@pytest.mark.slow
+def test_a_model_that_only_learns_to_add_tags_gains_no_knowledge(folder, tmp_path, capsys):
+    evaluate(parrot("qwen2_vl", tmp_path, ["The answer is 1."]), folder / "rows.json", tmp_path / "prose")
+    text = compare(capsys, tmp_path / "prose", folder / "eval1")[1]
+    assert cells(text, "B minus A")[0] == "+0.667" and cells(text, "no answer found") == ["100% to 0%"]
+    assert "No clear gain in knowledge" in text and "+0.667 is format" in text and "B is better" not in text
+
+
+def test_a_second_release_folder_has_its_prose_read_now(capsys):
+    status, text = compare(capsys, SECOND_RELEASE, FIRST_RELEASE)
+    assert status == 0 and cells(text, "accuracy with prose") == ["0.250 to 0.250"] and "+0.250 is format" in text
 
 
 def test_in_version_1_a_column_named_control_is_a_column(tmp_path, capsys):

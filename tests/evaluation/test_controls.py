@@ -6,7 +6,6 @@ from vlm_grpo.data import Examples
 from vlm_grpo.engines.base import LocalLockstep
 from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.evaluation import Policy, ValidationSet, evaluate
-from vlm_grpo.evaluation.controls import ShuffledImages
 from vlm_grpo.evaluation.findings import describe
 from vlm_grpo.families import load_family
 from vlm_grpo.records import Completion, Group
@@ -106,17 +105,40 @@ def test_shuffled_frames_show_up_a_policy_that_needs_no_order_and_leave_other_ro
     result, text = measure(rows, by_any_frame)
     assert (result.accuracy.mean, result.frames_shuffled.mean, result.shuffled.mean) == (1, 1, 0.25)
     assert "No clear sign that the model uses the order of the frames." in text and result.blanked is None
-    assert (asked.count(True), asked.count(False)) == (3 * 9, 2 * 3)
+    assert (asked.count(True), asked.count(False)) == (3 * 9, 3)
     result, text = measure(rows, by_order)
     assert (result.frames_shuffled.mean, result.order_gain.mean) == (0.25, 0.75)
     assert "The model uses the order of the frames." in text
 
 
-def test_every_pictured_row_gets_anothers_images_in_its_own_number_and_sizes():
+def pictures_shown(measure, rows):
+    """In the shuffled control, by row."""
+    shown = {}
+
+    def look(prompt):
+        shown[prompt.example.index] = [(each.getpixel((0, 0))[0], each.size) for each in prompt.example.images]
+        return ["1"]
+
+    return measure([{"prompt": "?", "images": own, "solution": "1"} for own in rows], look)[0], shown
+
+
+def test_every_pictured_row_gets_anothers_images_in_its_own_number_and_sizes(measure):
     counts = [1, 2, 0, 1, 2, 3, 1]
-    rows = [{"prompt": "?", "images": [shade(row, (30 + row, 40))] * count} for row, count in enumerate(counts)]
-    shuffled = ShuffledImages(Examples(rows), dict(enumerate(counts)), seed=0)
+    _, shown = pictures_shown(measure, [[shade(row, (30 + row, 40))] * count for row, count in enumerate(counts)])
     for row, count in enumerate(counts):
-        assert [image.size for image in shuffled[row].images] == [(30 + row, 40)] * count
-        for donor in {image.getpixel((0, 0))[0] for image in shuffled[row].images}:
-            assert donor != row and counts[donor] in ([count] if count < 3 else [1, 2])
+        assert [size for _, size in shown[row]] == [(30 + row, 40)] * count
+        assert all(donor != row and counts[donor] in ([count] if count < 3 else [1, 2]) for donor, _ in shown[row])
+
+
+def test_a_row_never_gets_its_own_picture_back(measure):
+    shades = [[0]] * 5 + [[1]] * 5 + [[0, 2], [2, 1], [3, 4]]
+    _, shown = pictures_shown(measure, [list(map(shade, own)) for own in shades])
+    assert all({value for value, _ in shown[row]}.isdisjoint(own) for row, own in enumerate(shades))
+    assert pictures_shown(measure, [[shade(0)]] * 3)[0].shuffled is None
+
+
+def test_an_answer_in_prose_is_wrong_and_counts_as_known(measure):
+    replies = ["The answer is 3.", "<answer>3</answer>", "It may be 3 or 4, I think.", "<answer>4</answer> It is 3."]
+    result, text = measure(questions("3"), lambda _: replies, n=4)
+    assert (result.accuracy.mean, result.prose_accuracy.mean, result.metrics["no_answer"]) == (0.25, 0.5, 0.5)
+    assert "accuracy with prose  0.500" in text and "no answer found      50%" in text

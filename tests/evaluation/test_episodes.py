@@ -1,6 +1,8 @@
 """`eval` with tools. The model's turns are scripted, and the rest is real."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from vlm_grpo.engines.base import LocalEngine
 from vlm_grpo.evaluation import Policy, ValidationSet, evaluate
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.records import Completion, Group
-from vlm_grpo.runlog import RunLog
+from vlm_grpo.runlog.writer import RunLog
 from vlm_grpo.tools.zoom import Zoom
 
 pytestmark = pytest.mark.slow
@@ -27,7 +29,7 @@ ROWS, EASY = 12, 3  # the last rows give their answer away
 class Reader(LocalEngine):
     """Makes a bad call and then a good one, and answers with the shade of the crop."""
 
-    def __init__(self, model, family):
+    def __init__(self, model, family, **_):
         super().__init__()
         self.tokenizer = family.tokenizer
 
@@ -46,8 +48,7 @@ class Reader(LocalEngine):
 @pytest.fixture
 def rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in ("loading", "policy"):
-        monkeypatch.setattr(f"vlm_grpo.evaluation.{module}.TransformersEngine", Reader)
+    monkeypatch.setattr("vlm_grpo.engines.build.TransformersEngine", Reader)
     rows = []
     for row in range(ROWS):
         image = Image.new("RGB", (200, 100), "white")
@@ -91,17 +92,17 @@ def test_a_turn_limit_is_pointed_out_and_compare_reads_episodes_without_their_co
     assert command(tiny_model(), shuffle_images=False) == 0
     assert cli.main(["compare", "eval/1", "eval/2"]) == 0
     printed = capsys.readouterr().out
-    assert "B minus A  +0.750" in printed and "max_tool_calling_iterations (1 and None)" in printed
+    assert re.search(r"B minus A +\+0.750", printed) and "max_tool_calling_iterations (1 and None)" in printed
     assert "gold '0', A '<tool_call>" in printed
 
 
-def test_other_tools_than_in_training_are_pointed_out(rows, tiny_model, tmp_path, caplog):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run" / "checkpoint-1").symlink_to(tiny_model())
+def test_a_runs_own_tools_are_used_and_a_script_s_are_asked_for(rows, tiny_model, tmp_path, capsys):
+    shutil.copytree(tiny_model(), tmp_path / "run" / "checkpoint-1")
+    argv = ["eval", *flags(model_name_or_path="run/checkpoint-1", dataset_name="rows.json", shuffle_images=False)]
     RunLog("run").start(0, 1, {"tool_names": ["search"]})
-    assert command("run/checkpoint-1", shuffle_images=False, blank_tool_images=False) == 0
-    assert "other tools (search) than it is evaluated with (image_zoom_in_tool)" in caplog.text
-    assert len(Path("eval/1/completions.jsonl").read_text().splitlines()) == ROWS
+    assert cli.main(argv) == 1 and "Pass --tools yourself" in capsys.readouterr().err
+    RunLog("run").start(0, 1, {"tool_names": ["image_zoom_in_tool"], "zoom_pixels": 3136, "max_pixels": 3136})
+    assert cli.main(argv) == 0 and "The model uses the tools' images." in capsys.readouterr().out
 
 
 def test_from_python_an_environments_own_reward_counts(rows, tiny_model):

@@ -10,7 +10,7 @@ import torch
 from tests.evaluation.on_ranks import run
 from tests.launching import Launch
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.evaluation import validation_sets
+from vlm_grpo.evaluation.sets import validation_sets
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,8 @@ from tests.training.fixtures import assert_close
 from vlm_grpo import VLMGRPOConfig
 from vlm_grpo.cli import main
 from vlm_grpo.data import Examples, load_rows
-from vlm_grpo.runlog import read_events, read_snapshots
+from vlm_grpo.runlog import read_events
+from vlm_grpo.runlog.store import read_snapshots
 from vlm_grpo.sampling import CurriculumSettings, FrontierCurriculum
 
 FILES = Path(__file__).parent / "files"

@@ -8,7 +8,8 @@ from vlm_grpo.cli import main
 from vlm_grpo.report.curves import MAX_POINTS, charts
 from vlm_grpo.report.overview import describe
 from vlm_grpo.report.runs import LoggedRun, Series, load_runs
-from vlm_grpo.runlog import Event, RunLog
+from vlm_grpo.runlog.events import Event
+from vlm_grpo.runlog.writer import RunLog
 
 
 def start_run(folder):
@@ -53,14 +54,29 @@ def test_runs_in_folders_of_one_name_are_told_apart(tmp_path):
 
 
 def test_the_status_leaves_out_the_time_between_a_crash_and_its_resume():
-    start, now = {"max_steps": 40}, time.time()
+    start, now = {"max_steps": 40, "config": {}}, time.time()
     events = [Event("start", 0, 0, start), Event("metrics", 10, 600, {})]
     events += [Event("start", 10, now - 600, start), Event("metrics", 20, now, {})]
     run = LoggedRun("run", "", events, {}, [])
-    assert describe(run, now).progress == "Step 20 of 40, after 20 min. About 20 min left."
-    assert describe(run, now + 7200).state == "Silent"
+    assert (describe(run).progress, describe(run).left) == ("Step 20 of 40, after 20 min.", "About 20 min left.")
     events.append(Event("end", 20, now, {}))
-    assert describe(run, now + 7200).state == "Stopped early"
+    assert describe(run).state == "Stopped early"
+
+
+def test_a_short_run_gets_no_arrow_and_a_longer_one_compares_its_thirds():
+    def figure(*values):
+        series = {"reward": Series(list(range(1, len(values) + 1)), list(values))}
+        (shown,) = describe(LoggedRun("run", "", [], series, [])).figures
+        return shown.first, shown.last
+
+    assert figure(0.9, 0.2, 0.4) == (None, "0.500")
+    assert figure(0.7, 0.1, 0.1, 0.4, 0.5, 0.6, 0.8, 0.8, 0.5) == ("0.300", "0.700")
+
+
+def test_tasks_and_a_teacher_have_main_charts_and_a_flat_diagnostic_has_none():
+    main = ["reward", "tasks/maps/accuracy", "tasks/maps/reward", "teacher/kl", "perception/kl"]
+    series = {key: Series([1, 2], [0, 0]) for key in [*main, "tasks/maps/share", "completions/clipped_ratio"]}
+    assert [chart.key for chart in charts([LoggedRun("run", "", [], series, [])]) if chart.main] == main
 
 
 def test_a_very_long_curve_is_averaged_down_and_keeps_its_end():

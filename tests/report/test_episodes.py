@@ -12,7 +12,7 @@ from tests.report.test_page import MARKUP
 from tests.runlog.groups import make_group, with_clips, with_episodes, zoom_turn
 from vlm_grpo.records import Completion, Span, ToolCall, Turn
 from vlm_grpo.report import write_report
-from vlm_grpo.runlog import RunLog
+from vlm_grpo.runlog.writer import RunLog
 
 pytestmark = pytest.mark.slow
 

@@ -2,6 +2,8 @@
 
 import random
 import re
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from playwright.sync_api import expect
 from tests.runlog.groups import make_group, noise_image
 from vlm_grpo.report import write_report
 from vlm_grpo.report.runs import COLOURS
-from vlm_grpo.runlog import RunLog
+from vlm_grpo.runlog.writer import RunLog
 
 pytestmark = pytest.mark.slow
 
@@ -53,10 +55,10 @@ def write_run(folder, steps, slope, **config):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    log = write_run(folder / "first", 40, 0.02, learning_rate=1e-6, system_prompt=MARKUP)
+    log = write_run(folder / "first", 40, 0.02, learning_rate=1e-6, system_prompt=MARKUP, run_name=None, lora_r=8)
     log.warning(40, "kl_spike", "KL is <high>.", "Raise --beta.")
     log.end(40, {})
-    write_run(folder / "second", 20, 0.005, learning_rate=1e-5, system_prompt=MARKUP)
+    write_run(folder / "second", 20, 0.005, learning_rate=1e-5, system_prompt=MARKUP, run_name="")
     return write_report([folder / "first", folder / "second"])
 
 
@@ -76,7 +78,7 @@ def test_the_top_says_how_each_run_is_going(open_page, report):
     page = open_page(report)
     assert page.locator(".state").all_inner_texts() == ["Finished", "Running"]
     assert page.locator(".warning").inner_text() == "Step 40: KL is <high>. Raise --beta."
-    assert page.locator(".figures dd").first.inner_text() == "0.150 → 0.870"
+    assert page.locator(".figures dd").first.inner_text() == "0.240 → 0.780"
     assert page.locator(".stage").first.text_content().split() == ["Generating", "3.00", "s", "75%"]
     assert page.locator(".differs th").all_text_contents() == ["learning_rate"]
 
@@ -250,6 +252,57 @@ def test_one_validation_question_can_be_followed_from_the_first_step_to_the_last
         ]
         back()
         expect(page.locator("#count")).to_contain_text("Showing 4 of 12 groups")
+
+
+def test_follow_opens_its_own_run_first_and_back_returns_to_its_button(open_page, tmp_path):
+    for name in "ab":
+        groups = [make_group([name], [0], True, problem=f"Question {row}?") for row in range(5)]
+        RunLog(tmp_path / name).groups(1, groups, "val")
+    page = open_page(write_report([tmp_path / "a", tmp_path / "b"]))
+    page.click("#more-groups")
+    for back in (page.go_back, lambda: page.click("#clear")):
+        page.locator(".follow").nth(6).click()
+        assert page.locator(".completion pre").all_inner_texts() == ["b", "a"]
+        back()
+        expect(page.locator(".follow").nth(6)).to_be_focused()
+        expect(page.locator(".follow").nth(6)).to_be_in_viewport()
+
+
+def test_a_zoom_outlasts_the_switches(open_page, report):
+    chart = (page := open_page(report)).locator('.chart[data-key="kl"]')
+    area = chart.locator(".u-over")
+    middle, end = ({"x": area.bounding_box()["width"] * share, "y": 40} for share in (0.5, 0.9))
+    area.drag_to(area, source_position=middle, target_position=end)
+    page.click("#smooth")
+    area.hover(position={"x": 1, "y": 40})
+    expect(chart.locator(".reading").first).to_contain_text(re.compile("step 2[01]"))
+
+
+def test_the_page_of_a_killed_run_shows_its_age_when_it_is_read(open_page, tmp_path):
+    RunLog(tmp_path).start(0, 100, {})
+    page = open_page(write_report(tmp_path))
+    assert page.inner_text(".state") == "Running" and "0 minutes old. A live run" in page.inner_text(".age")
+    page.clock.set_fixed_time(time.time() + 3 * 3600 + 60)
+    page.reload()
+    assert page.inner_text(".state") == "Silent" and "3 hours old: the run has probably" in page.inner_text(".age")
+
+
+def test_a_card_names_its_task_and_the_tokens_that_the_teacher_disputes(open_page, tmp_path):
+    pieces = [("It is ", -0.5), ("<b>", -4.0), (" so", 0.3), (" 3", 0.0)]
+    RunLog(tmp_path).groups(1, [replace(make_group(["It is <b> so 3"], [1], task="maps"), disagreement=[pieces])])
+    page = open_page(write_report(tmp_path))
+    assert page.inner_text(".group h3") == "Step 1 · Training: maps"
+    assert page.locator(".disputed > span").all_text_contents() == ["It is <b> -4", "It is  -0.5"]
+
+
+def test_a_log_of_the_second_release_opens_whole(open_page, tmp_path):
+    page = open_page(write_report(Path(__file__).parent / "version_2", tmp_path / "report.html"))
+    assert "6 groups (12 completions)" in page.inner_text("#count") and page.inner_text(".state") == "Finished"
+    assert page.locator(".subject > span").all_inner_texts() == [
+        "Model parrot",
+        "Data train.json",
+        "Rewards count, format",
+    ]
 
 
 def test_a_log_of_the_first_release_opens_whole(open_page, tmp_path):

@@ -86,6 +86,32 @@ def test_a_lasting_fault_gets_its_own_warning_once_and_soon(code, fault, advice,
     assert advice in warnings[code].advice
 
 
+def test_a_failing_judge_is_named_and_its_groups_are_not_called_solved():
+    judge = {"grading/judge/failures": 30, "grading/judge/requests": 30, "grading/judge/cache_hits": 2}
+    fault = judge | {"frac_reward_zero_std": 0.95, "rollout/accuracy": 1.0, "grad_norm": 0.0}
+    assert replay(learning_run(fault, start=1)).keys() == {"failing_judge"}
+
+
+def test_a_reward_that_is_always_0_is_named_unless_it_is_a_penalty():
+    (warning,) = replay(learning_run({"rewards/format/mean": 0, "rewards/overlong/mean": 0}, start=1)).values()
+    assert (warning.step, warning.problem[:26]) == (10, "The reward format has been")
+
+
+@pytest.mark.parametrize(("rows", "last", "is_told"), [(20, 0.2, True), (20, 0.5, False), (500, 0.5, True)])
+def test_a_fall_in_validation_is_reported_if_it_is_no_noise(rows, last, is_told):
+    scores = [{"eval_val/mean": score, "eval_val/rows": rows} for score in (0.6, 0.7, last)]
+    assert ("validation_fell" in replay(scores)) == is_told
+
+
+@pytest.mark.parametrize(
+    ("logged", "has_own_loss"),
+    [({"reward": math.nan}, False), ({"reward": 0.1, "teacher/kl": 1}, False), ({"reward": 0.1}, True)],
+)
+def test_equal_rewards_are_no_fault_where_something_else_teaches(logged, has_own_loss):
+    monitor = HealthMonitor(has_own_loss)
+    assert not any(monitor.observe(step, HEALTHY | logged | {"frac_reward_zero_std": 1}) for step in range(1, 99))
+
+
 def test_a_gap_that_is_wide_from_the_start_is_reported():
     assert replay(learning_run({"rollout/logp_gap": 0.3}, start=1))["logp_gap"].step == 5
 

@@ -13,9 +13,12 @@ from PIL import Image
 from tests.runlog.groups import make_group, noise_image, with_clips, with_episodes, zoom_turn
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Media, Span, ToolCall, Turn
-from vlm_grpo.runlog import RunLog, has_run, read_events, read_snapshots, sample_group, store
+from vlm_grpo.runlog import has_run, read_events, store
 from vlm_grpo.runlog.episodes import transcript
+from vlm_grpo.runlog.samples import sample_group
+from vlm_grpo.runlog.store import read_snapshots
 from vlm_grpo.runlog.thumbnails import open_thumbnail
+from vlm_grpo.runlog.writer import RunLog
 
 
 def log_steps(folder, first, last, checkpoint=None, reward=0.0):
@@ -39,7 +42,7 @@ def test_every_line_is_strict_json_after_a_versioned_header(tmp_path):
     assert not has_run(tmp_path)
     RunLog(tmp_path).metrics(1, {"reward": 0.5, "kl": math.nan, "grad_norm": math.inf, "std": None, "note": "text"})
     header, line = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
-    assert has_run(tmp_path) and header["version"] == 1
+    assert has_run(tmp_path) and header["version"] == 2
     assert line["data"] == {"reward": 0.5, "kl": None, "grad_norm": None, "std": None}
 
 

@@ -145,6 +145,9 @@ class TrainFlags(SharedFlags, TrainingEngineFlags, RewardFlags, ToolFlags):
         None, 'Settings by set, as {"aime": {"n": 16, "temperature": 0.7}}.', on_resume=HARMLESS | RESCORES
     )
     eval_samples_to_log: int = flag(4, "Groups of each validation set that go into the run log.", at_least(0), HARMLESS)
+    early_stopping_patience: int = flag(
+        0, "End the run after this many validations in a row with no new best. 0 is never.", at_least(0), HARMLESS
+    )
 
     # The run
     save_steps: float = flag(

@@ -2,45 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from vlm_grpo.errors import DataError
-from vlm_grpo.evaluation.intervals import Estimate, difference, estimate
+from vlm_grpo.evaluation.intervals import Estimate
 from vlm_grpo.evaluation.stored import StoredRow, by_category, read_rows, read_summary
 from vlm_grpo.evaluation.tables import table
+from vlm_grpo.evaluation.verdict import Verdict
 
 # Flags that say which model ran, where, and on which files. A difference in any other can move a score.
 NOT_SETTINGS = re.compile(
     "model_(name_or_path|revision)|.*(dataset|_dir|_column|vllm|_sampling|batch_size).*|num_generations_eval|eval_.*"
-    "|judge_(url|api_key_env|concurrency|timeout|retries)|reward_deadline|tool_concurrency|config|by|image_root|encoding|seed|shuffle_(images|frames)|blank_tool_images|skip_bad_rows|trust_remote_code"
+    "|judge_(url|api_key_env|concurrency|timeout|retries)|reward_deadline|tool_concurrency|config|tasks|like_run|by|image_root|encoding|seed|shuffle_(images|frames)|blank_tool_images|skip_bad_rows|trust_remote_code"
 )
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The rows that both evaluations could grade."""
-
-    pairs: Sequence[tuple[StoredRow, StoredRow]]
-
-    @property
-    def scores(self) -> tuple[list[float], list[float]]:
-        return [a.score for a, _ in self.pairs], [b.score for _, b in self.pairs]
-
-    @property
-    def change(self) -> Estimate:
-        before, after = self.scores
-        return difference(after, before)
-
-    @property
-    def fixed(self) -> list[tuple[StoredRow, StoredRow]]:
-        return [(a, b) for a, b in self.pairs if b.solved and not a.solved]
-
-    @property
-    def broken(self) -> list[tuple[StoredRow, StoredRow]]:
-        return [(a, b) for a, b in self.pairs if a.solved and not b.solved]
+Pairs = Sequence[tuple[StoredRow, StoredRow]]
 
 
 def compare(first: Path, second: Path, by: str | None, shown: int) -> str:
@@ -59,17 +36,20 @@ def compare(first: Path, second: Path, by: str | None, shown: int) -> str:
     for own, other in names:
         before, after = read_rows(first, own, a["rows"][own], by), read_rows(second, other, b["rows"][other], by)
         _refuse_other_rows(before, after, f"{first} and {second} are not of the same rows")
-        result = Comparison([(x, y) for x, y in zip(before, after, strict=True) if x.graded and y.graded])
-        if not result.pairs:
+        pairs = [(x, y) for x, y in zip(before, after, strict=True) if x.outcome and y.outcome]
+        if not pairs:
             raise DataError(f"No row of {own} is graded in both. Evaluate both models with the same --reward_funcs.")
         has_options = any(row.has_options for row in (*before, *after))
         notes = _differences(_settings(a, own, has_options), _settings(b, other, has_options))
-        if ungraded := len(before) - len(result.pairs):
+        if ungraded := len(before) - len(pairs):
             notes.append(f"Left out, because A or B could not grade them: {ungraded:,} row(s).")
-        split = _split(result, by) if by else []
+        split = _split(pairs, by) if by else []
         has_column |= bool(split)
-        body = [*_totals(result), *notes, *split, *_changed_rows(result, shown)]
-        lines += ["", f"{own}: {len(result.pairs):,} rows", *(f"  {line}".rstrip() for line in body)]
+        stored = b["sets"][other]
+        controls = {key: stored[key] and Estimate(**stored[key]) for key in ("commonest", "shuffled", "picture_gain")}
+        verdict = _verdict(pairs, commonest_answer=stored["commonest_answer"], **controls)
+        lines += ["", f"{own}: {verdict}"]
+        lines += [f"  {line}".rstrip() for line in (*notes, *split, *_changed_rows(pairs, shown))]
     if by and not has_column:
         raise DataError(
             f"Neither {first} nor {second} has a value in the column {by}. Check its name. If they are from the first "
@@ -78,6 +58,10 @@ def compare(first: Path, second: Path, by: str | None, shown: int) -> str:
     if unpaired := sorted({*a["sets"], *b["sets"]} - {name for pair in names for name in pair}):
         lines += ["", f"Not compared, because only one of the two has them: {', '.join(unpaired)}."]
     return "\n".join(lines)
+
+
+def _verdict(pairs: Pairs, **controls: Any) -> Verdict:
+    return Verdict(("A", "B"), [(a.outcome, b.outcome) for a, b in pairs if a.outcome and b.outcome], **controls)
 
 
 def _refuse_other_rows(before: list[StoredRow], after: list[StoredRow], complaint: str) -> None:
@@ -99,7 +83,10 @@ def _files(row: StoredRow) -> list[str]:
 
 
 def _settings(summary: Mapping[str, Any], name: str, has_options: bool) -> dict[str, Any]:
-    flags = {flag: value for flag, value in summary["flags"].items() if not NOT_SETTINGS.fullmatch(flag)}
+    flags = summary["flags"] | summary["sets"][name].get("flags", {})
+    if not flags.get("accuracy_reward"):  # before version 3, the one in use was not recorded
+        flags.pop("accuracy_reward", None)
+    flags = {flag: value for flag, value in flags.items() if not NOT_SETTINGS.fullmatch(flag)}
     flags = {"tools": None, "environment": None} | flags  # version 1 had none
     flags["show_options"] = has_options and flags.get("show_options", False)  # the first release showed none
     return flags | {key: summary["sets"][name].get(key) for key in ("n", "temperature", "top_p")}
@@ -110,38 +97,26 @@ def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [f"These settings differ too, and may explain a difference: {', '.join(differing)}."] if differing else []
 
 
-def _totals(result: Comparison) -> list[str]:
-    (before, after), change = result.scores, result.change
-    verdict = "B is better than A." if change.low > 0 else "B is worse than A."
-    return [
-        f"A          {estimate(before)}",
-        f"B          {estimate(after)}",
-        f"B minus A  {change:+}",
-        f"fixed      {len(result.fixed):,}",
-        f"broken     {len(result.broken):,}",
-        "No clear difference: the interval includes 0." if change.low <= 0 <= change.high else verdict,
-    ]
-
-
-def _split(result: Comparison, by: str) -> list[str]:
-    labels = {index: b.categories or a.categories for index, (a, b) in enumerate(result.pairs)}
+def _split(pairs: Pairs, by: str) -> list[str]:
+    labels = {index: b.categories or a.categories for index, (a, b) in enumerate(pairs)}
     if not any(labels.values()):
         return []
     rows = []
     for label, members in by_category(labels).items():
-        part = Comparison([result.pairs[index] for index in members])
-        means, change = (f"{fmean(scores):.3f}" for scores in part.scores), part.change
-        interval = f"{change.low:+.3f} to {change.high:+.3f}"
-        rows.append([label, len(members), *means, f"{change.mean:+.3f}", interval, len(part.fixed), len(part.broken)])
+        part = _verdict([pairs[index] for index in members])
+        means, gain, figures = (f"{fmean(scores):.3f}" for scores in part.scores()), part.gain, part.figures()
+        interval = f"{gain.low:+.3f} to {gain.high:+.3f}"
+        rows.append([label, len(members), *means, f"{gain.mean:+.3f}", interval, figures["fixed"], figures["broken"]])
     return ["", *table([by, "rows", "A", "B", "B minus A", "95% interval", "fixed", "broken"], rows)]
 
 
-def _changed_rows(result: Comparison, shown: int) -> list[str]:
-    lines = []
-    for title, pairs in (("Fixed", result.fixed), ("Broken", result.broken)):
-        if pairs[:shown]:
-            lines += ["", f"{title}{f' (the first {shown:,} of {len(pairs):,})' * (len(pairs) > shown)}:"]
-        for a, b in pairs[:shown]:
-            lines.append(f"  {b.origin}: {b.problem!r:.100}")
-            lines.append(f"    gold {b.solution!r:.60}, A {a.answer!r:.60}, B {b.answer!r:.60}")
+def _changed_rows(pairs: Pairs, shown: int) -> list[str]:
+    lines, rows = [], [(b, a.outcome, b.outcome) for a, b in pairs if a.outcome and b.outcome]
+    for title, is_solved in (("Fixed", True), ("Broken", False)):
+        changed = [(row, a, b) for row, a, b in rows if a.solved != b.solved == is_solved]
+        if changed[:shown]:
+            lines += ["", f"{title}{f' (the first {shown:,} of {len(changed):,})' * (len(changed) > shown)}:"]
+        for row, a, b in changed[:shown]:
+            lines.append(f"  {row.origin}: {row.problem!r:.100}")
+            lines.append(f"    gold {row.solution!r:.60}, A {a.answer!r:.60}, B {b.answer!r:.60}")
     return lines

@@ -2,11 +2,13 @@
 
 from vlm_grpo.evaluation.evaluation import Evaluation
 from vlm_grpo.evaluation.sets import ValidationSet
+from vlm_grpo.evaluation.verdict import aligned, uses
 
 
 def describe(vset: ValidationSet, result: Evaluation) -> str:
     metrics = result.metrics
-    figures: dict[str, object] = {"accuracy": result.accuracy}
+    figures: dict[str, object] = {"accuracy": result.accuracy, "accuracy with prose": result.prose_accuracy}
+    figures["no answer found"] = f"{metrics['no_answer']:.0%}"
     if result.commonest:
         figures["commonest answer"] = f"{result.commonest}  always {result.commonest_answer!r:.40}"
     if result.shuffled:
@@ -31,28 +33,26 @@ def describe(vset: ValidationSet, result: Evaluation) -> str:
     drawn = (
         f"{vset.n} per row at temperature {vset.temperature:g}, top-p {vset.top_p:g}" if vset.temperature else "greedy"
     )
-    width = max(map(len, figures))
-    lines = [f"{label:{width}}  {value}" for label, value in figures.items()] + _findings(result)
-    return "\n  ".join([f"{vset.name}: {len(vset.examples):,} rows, {drawn}", *lines])
+    return "\n  ".join([f"{vset.name}: {len(vset.examples):,} rows, {drawn}", *aligned(figures), *_findings(result)])
 
 
 def _findings(result: Evaluation) -> list[str]:
     findings = []
-    if result.commonest and result.accuracy.low <= result.commonest.mean:
+    if result.commonest and (result.prose_accuracy or result.accuracy).low <= result.commonest.mean:
         findings.append("The model is not clearly better than one constant answer.")
     gains = {
         "the images": result.picture_gain,
         "the order of the frames": result.order_gain,
         "the tools' images": result.tool_image_gain,
     }
-    for what, gain in gains.items():
-        if gain:
-            findings.append(f"{'The' if gain.low > 0 else 'No clear sign that the'} model uses {what}.")
+    findings += [uses(what, gain) for what, gain in gains.items() if gain]
     if (cut := result.metrics.get("tools/limit_rate/length", result.metrics["completions/clipped_ratio"])) >= 0.05:
         findings.append(f"{cut:.0%} of the completions were cut off at max_completion_length.")
     for limit, flag in (("turns", "max_tool_calling_iterations"), ("images", "max_tool_images")):
         if (share := result.metrics.get(f"tools/limit_rate/{limit}", 0)) >= 0.05:
             findings.append(f"{share:.0%} of the episodes were ended by {flag}.")
     if ungraded := result.metrics["ungraded_rows"]:
-        findings.append(f"Left out, because their golds cannot be graded: {ungraded:,.0f} row(s).")
+        findings.append(f"Left out, because the reward could not grade them: {ungraded:,.0f} row(s).")
+    if failed := result.metrics["failed_completions"]:
+        findings.append(f"Left out, because the reward failed on them: {failed:,.0f} completion(s).")
     return findings

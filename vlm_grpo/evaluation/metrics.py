@@ -1,63 +1,90 @@
 """From scored groups to a validation set's figures."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import nan
 from statistics import fmean
 
 from vlm_grpo.evaluation.at_k import majority_at_k, pass_at_k, reported_ks, worst_at_k
+from vlm_grpo.evaluation.outcomes import Mark, Outcome, prose_accuracy
 from vlm_grpo.records import ScoredGroup
-from vlm_grpo.rewards import answer_classes
+from vlm_grpo.rewards import answer_classes, find_answer
+from vlm_grpo.rewards.attempts import split_attempts
+from vlm_grpo.rewards.golds import gold_columns
+from vlm_grpo.runlog.samples import asked
 from vlm_grpo.tools.metrics import Counts, episode_counts, tool_metrics
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MarkedGroup(ScoredGroup):
+    marks: list[Mark]  # [G]
+
+    @staticmethod
+    def of(group: ScoredGroup) -> "MarkedGroup":
+        reward = next((name for name, values in group.rewards.items() if values is group.accuracy), None)
+        row, marks = gold_columns(group.example) | {"rendered_prompt": group.prompt.text}, []
+        for at, (text, accuracy) in enumerate(zip(group.texts, group.accuracy, strict=True)):
+            (attempt,) = split_attempts([text], {name: [value] for name, value in row.items()})
+            prose, failed = prose_accuracy(reward, attempt, accuracy), accuracy is None and group.failed[at]
+            marks.append(Mark(find_answer(text), accuracy, prose, group.right[at], failed))
+        return MarkedGroup(**vars(group), marks=marks)
 
 
 @dataclass(frozen=True)
 class RowResult:
-    """What the figures need of a group. It holds no image or text, so it is cheap to keep and to send."""
+    """What the figures need of a group. It holds no image and little text, so it is cheap to keep and to send."""
 
     index: int
-    accuracy: list[float] | None  # [G]; None where the row could not be graded
-    right: list[bool]  # [G]
-    classes: list[int | None]  # [G], equal for equal answers
+    asked: tuple[str, str, str | None]  # the origin, and the start of the question and of the reference answer
+    outcome: Outcome | None  # None where the row could not be graded
+    right: list[bool]  # for the completions on which the accuracy reward did not fail
+    classes: list[int | None]  # for the same; equal for equal answers
     rewards: dict[str, list[float | None]]  # [G] each
     totals: list[float | None]  # [G]
     lengths: list[int]  # [G], of what the model wrote, as in training
     truncated: list[bool]  # [G]
     episodes: list[Counts]  # [G]
-    images: int  # of the row
-    videos: int
+    images: tuple[bytes, ...]  # a digest of each
+    videos: tuple[bytes, ...]
     tool_images: int  # that the tools returned, in all its episodes
 
     @classmethod
-    def from_group(cls, index: int, group: ScoredGroup) -> "RowResult":
-        # One completion that a grader passes over counts as wrong: leaving it out would reward being unreadable.
-        graded = any(value is not None for value in group.accuracy)
-        completions = group.completions
+    def from_group(cls, index: int, group: MarkedGroup) -> "RowResult":
+        example, completions = group.example, group.completions
+        texts = [text for text, mark in zip(group.texts, group.marks, strict=True) if not mark.failed]
+        origin, question, gold = asked(group)
         return cls(
             index=index,
-            accuracy=[value or 0.0 for value in group.accuracy] if graded else None,
-            right=[bool(right) for right in group.right],
-            classes=answer_classes(group.texts, group.example) if len(completions) > 1 else [None],
+            asked=(origin, question[:300], gold and gold[:300]),
+            outcome=Outcome.of(group.marks, group.texts),
+            right=[bool(mark.right) for mark in group.marks if not mark.failed],
+            classes=answer_classes(texts, example) if len(texts) > 1 else [None] * len(texts),
             rewards=group.rewards,
             totals=group.totals,
             lengths=[sum(completion.loss_mask) for completion in completions],
             truncated=[completion.truncated for completion in completions],
             episodes=[episode_counts(completion) for completion in completions],
-            images=len(group.example.images),
-            videos=len(group.example.videos),
+            images=tuple(hashlib.sha256(it.tobytes()).digest() for it in group.prompt.images[: len(example.images)]),
+            videos=tuple(video.digest() for video in example.videos),
             tool_images=sum(call.images for completion in completions for call in completion.calls),
         )
 
 
 def summarise(rows: Sequence[RowResult], n: int) -> dict[str, float]:
     """Every graded row weighs the same. A figure that no row has is NaN, so the keys never vary."""
-    graded = [(row.right, row.classes) for row in rows if row.accuracy]
-    metrics = {"mean": _mean(fmean(row.accuracy) for row in rows if row.accuracy)}
+    outcomes = [row.outcome for row in rows if row.outcome]
+    metrics = {
+        "mean": _mean(each.accuracy for each in outcomes),
+        "prose_accuracy": _mean(each.prose_accuracy for each in outcomes),
+        "no_answer": _mean(each.unanswered for each in outcomes),
+    }
     for k in reported_ks(n):
-        metrics[f"pass@{k}"] = _mean(pass_at_k(right, k) for right, _ in graded)
+        graded = [row for row in rows if row.outcome and len(row.right) >= k]
+        metrics[f"pass@{k}"] = _mean(pass_at_k(row.right, k) for row in graded)
         if k > 1:
-            metrics[f"majority@{k}"] = _mean(majority_at_k(right, classes, k) for right, classes in graded)
-            metrics[f"worst@{k}"] = _mean(worst_at_k(right, k) for right, _ in graded)
+            metrics[f"majority@{k}"] = _mean(majority_at_k(row.right, row.classes, k) for row in graded)
+            metrics[f"worst@{k}"] = _mean(worst_at_k(row.right, k) for row in graded)
     for name in rows[0].rewards:
         metrics[f"rewards/{name}"] = _mean(value for row in rows for value in row.rewards[name])
     return metrics | {
@@ -66,7 +93,8 @@ def summarise(rows: Sequence[RowResult], n: int) -> dict[str, float]:
         "completions/clipped_ratio": _mean(cut for row in rows for cut in row.truncated),
         **tool_metrics([counts for row in rows for counts in row.episodes]),
         "rows": float(len(rows)),
-        "ungraded_rows": float(len(rows) - len(graded)),
+        "ungraded_rows": float(len(rows) - len(outcomes)),
+        "failed_completions": float(sum(len(row.totals) - len(row.right) for row in rows)),
     }
 
 

@@ -13,11 +13,11 @@ from vlm_grpo.errors import ConfigError
 from vlm_grpo.evaluation.evaluation import Evaluation
 from vlm_grpo.evaluation.findings import describe
 from vlm_grpo.evaluation.intervals import estimate
+from vlm_grpo.evaluation.metrics import MarkedGroup
 from vlm_grpo.evaluation.sets import ValidationSet
 from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, VERSION, Control, by_category, column_key, read_rows
 from vlm_grpo.evaluation.tables import table
-from vlm_grpo.records import Completion, ScoredGroup, Turn
-from vlm_grpo.rewards import find_answer
+from vlm_grpo.records import Completion, Turn
 from vlm_grpo.runlog.episodes import calls_with_images
 from vlm_grpo.runlog.files import finite
 from vlm_grpo.runlog.settings import package_versions, shareable
@@ -44,7 +44,7 @@ class Results:
         except OSError as error:
             raise ConfigError(f"Cannot make {folder} ({error}). Choose another --output_dir.") from error
 
-    def add_groups(self, name: str, groups: list[ScoredGroup], control: Control | None) -> None:
+    def add_groups(self, name: str, groups: list[MarkedGroup], control: Control | None) -> None:
         if not self._started:  # only now, so that a command that fails at its start replaces nothing
             self._write(COMPLETIONS, "", "w")
             (self.folder / SUMMARY).unlink(missing_ok=True)
@@ -52,11 +52,12 @@ class Results:
         lines = [line for group in groups for line in _lines(name, group, control)]
         self._write(COMPLETIONS, "".join(json.dumps(line) + "\n" for line in lines), "a")
 
-    def add_set(self, vset: ValidationSet, result: Evaluation, by: str | None = None) -> str:
-        """Returns the set's figures as text."""
+    def add_set(self, vset: ValidationSet, result: Evaluation, flags: Mapping[str, Any], by: str | None) -> str:
+        """Returns the set's figures as text. Of its `flags`, those that differ from the command's are kept."""
+        own = {name: value for name, value in shareable(flags).items() if value != self.summary["flags"][name]}
         sampling = {"n": vset.n, "temperature": vset.temperature, "top_p": vset.top_p}
-        metrics = {name: value if value == value else None for name, value in result.metrics.items()}  # JSON has no NaN
-        self.summary["sets"][vset.name] = sampling | asdict(result) | {"metrics": metrics}
+        metrics = {name: finite(value) for name, value in result.metrics.items()}
+        self.summary["sets"][vset.name] = sampling | asdict(result) | {"metrics": metrics, "flags": own}
         lines = [describe(vset, result)]
         if by and (split := self._split(vset, by)):
             self.summary["sets"][vset.name]["by"] = {by: split}
@@ -70,9 +71,10 @@ class Results:
 
     def _split(self, vset: ValidationSet, by: str) -> dict[str, dict[str, float]]:
         rows = read_rows(self.folder, vset.name, len(vset.examples), by)
-        labels = {index: row.categories for index, row in enumerate(rows) if row.graded}
+        scores = {index: row.outcome.accuracy for index, row in enumerate(rows) if row.outcome}
+        labels = {index: rows[index].categories for index in scores}
         return {
-            label: {"rows": len(members), **asdict(estimate([rows[index].score for index in members]))}
+            label: {"rows": len(members), **asdict(estimate([scores[index] for index in members]))}
             for label, members in (by_category(labels) if any(labels.values()) else {}).items()
         }
 
@@ -86,7 +88,7 @@ class Results:
             ) from error
 
 
-def _lines(name: str, group: ScoredGroup, control: Control | None) -> list[dict[str, Any]]:
+def _lines(name: str, group: MarkedGroup, control: Control | None) -> list[dict[str, Any]]:
     example = group.example
     digest = None if control else fingerprint(example).hex()
     columns = {column_key(name): _as_json(value) for name, value in example.columns.items() if value is not None}
@@ -105,10 +107,8 @@ def _lines(name: str, group: ScoredGroup, control: Control | None) -> list[dict[
             "solution": example.solution,
             "completion": text,
             **_episode(group.completions[sample]),
-            "answer": find_answer(text),
+            **group.marks[sample]._asdict(),
             "truncated": group.completions[sample].truncated,
-            "accuracy": group.accuracy[sample],
-            "right": group.right[sample],
             "rewards": {reward: values[sample] for reward, values in group.rewards.items()},
         }
         for sample, text in enumerate(group.texts)

@@ -4,20 +4,23 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import isfinite
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
 
 from vlm_grpo.errors import DataError
+from vlm_grpo.evaluation.outcomes import ANSWER_CHARACTERS, Mark, Outcome, prose_accuracy
+from vlm_grpo.rewards.attempts import Attempt
+from vlm_grpo.rewards.graders.table import GRADERS
 
-VERSION = 2
+VERSION = 3
 SUMMARY, COMPLETIONS = "summary.json", "completions.jsonl"
-FIRST_LINE_KEYS = (
-    *("version", "set", "row", "sample", "images_shuffled", "origin", "fingerprint", "problem", "solution"),
-    *("completion", "answer", "truncated", "accuracy", "right", "rewards"),
+KEYS_ADDED = (  # by each version. In a line of an earlier one, such a key is a row's column.
+    "version set row sample images_shuffled origin fingerprint completion answer truncated accuracy right rewards",
+    "control turns ending",
+    "prose_accuracy failed",
 )
-LINE_KEYS = (*FIRST_LINE_KEYS, "control", "turns", "ending")  # in version 1, a key of these three is a row's column
 NO_VALUE = "(none)"
 
 Control = Literal["images_shuffled", "frames_shuffled", "tool_images_blanked"]
@@ -31,32 +34,17 @@ class StoredRow:
     fingerprint: str | None  # of the question and the images; the first release wrote none
     categories: list[str]
     has_options: bool
-    accuracy: list[float | None] = field(default_factory=list)  # [G]
-    right: list[bool] = field(default_factory=list)  # [G]
-    answers: list[str] = field(default_factory=list)  # [G], shortened
+    marks: list[Mark] = field(default_factory=list)  # [G]
+    texts: list[str] = field(default_factory=list)  # [G], only their ends
 
-    @property
-    def graded(self) -> bool:
-        return any(value is not None for value in self.accuracy)
-
-    @property
-    def score(self) -> float:
-        return fmean(value or 0.0 for value in self.accuracy)
-
-    @property
-    def solved(self) -> bool:
-        return 2 * sum(self.right) > len(self.right)
-
-    @property
-    def answer(self) -> str:
-        """One that agrees with `solved`."""
-        return self.answers[self.right.index(self.solved)]
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        return Outcome.of(self.marks, self.texts)
 
 
 def column_key(name: str, version: int = VERSION) -> str:
     """Where a line keeps a column of its row."""
-    taken = FIRST_LINE_KEYS if version == 1 else LINE_KEYS
-    return f"column:{name}" if name in taken and name not in ("problem", "solution") else name
+    return f"column:{name}" if name in " ".join(KEYS_ADDED[:version]).split() else name
 
 
 def categories(columns: Mapping[str, Any], by: str) -> list[str]:
@@ -105,7 +93,7 @@ def read_rows(folder: Path, name: str, count: int, by: str | None = None) -> lis
     except (OSError, ValueError, KeyError, TypeError) as error:
         place = f"line {number} of {path}" if number else path
         raise DataError(f"Cannot read {place} ({type(error).__name__}: {error}). Run `vlm-grpo eval` again.") from error
-    if rows.keys() != set(range(count)) or len({len(row.accuracy) for row in rows.values()}) > 1:
+    if rows.keys() != set(range(count)) or len({len(row.marks) for row in rows.values()}) > 1:
         raise DataError(f"{path} does not hold every completion of the {count:,} rows of {name}. Run `eval` again.")
     return [rows[index] for index in range(count)]
 
@@ -115,17 +103,26 @@ def _is_control(line: dict[str, Any]) -> bool:
 
 
 def _add(rows: dict[int, StoredRow], line: dict[str, Any], by: str | None) -> None:
-    if line["row"] not in rows:
-        keys = (key for key in line if column_key(key, line["version"]) == key)
-        columns = {key.removeprefix("column:"): line[key] for key in keys}
-        labels = categories(columns, by) if by else []
-        rows[line["row"]] = StoredRow(
-            line["origin"], line["problem"], line["solution"], line.get("fingerprint"), labels, "choices" in line
-        )
-    row, accuracy = rows[line["row"]], line["accuracy"]
+    keys = (key for key in line if column_key(key, line["version"]) == key)
+    columns, accuracy = {key.removeprefix("column:"): line[key] for key in keys}, line["accuracy"]
     if accuracy is not None and not isfinite(accuracy):
         raise ValueError(f"the accuracy is {accuracy}")
-    row.accuracy.append(accuracy)
-    row.right.append(bool(line.get("right", (accuracy or 0) >= 1)))
     text = line["completion"] if isinstance(line["completion"], str) else line["turns"][-1]["text"]
-    row.answers.append((line["answer"] or text)[:200])
+    if line["version"] < 3:
+        line |= _missing_marks(line, Attempt(text, False, columns))
+    known = line["origin"], line["problem"], line["solution"], line.get("fingerprint")
+    row = rows.setdefault(line["row"], StoredRow(*known, categories(columns, by) if by else [], "choices" in line))
+    row.marks.append(Mark(*(line[key] for key in Mark._fields)))
+    row.texts.append(text[-ANSWER_CHARACTERS:])
+
+
+def _missing_marks(line: dict[str, Any], attempt: Attempt) -> dict[str, Any]:
+    """Before version 3. The accuracy reward was not named, so it is the first grader that gave this accuracy."""
+    accuracy = line["accuracy"]
+    names = (name for name, value in line["rewards"].items() if value == accuracy and name in (*GRADERS, "judge"))
+    reward = next(names, "accuracy")
+    return {
+        "right": line.get("right", (accuracy or 0) >= 1),
+        "prose_accuracy": prose_accuracy(reward, attempt, accuracy),
+        "failed": accuracy is None and reward == "judge",
+    }

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import Lockstep
-from vlm_grpo.evaluation.metrics import RowResult, summarise
+from vlm_grpo.evaluation.intervals import Estimate, difference, estimate
+from vlm_grpo.evaluation.metrics import MarkedGroup, RowResult, summarise
+from vlm_grpo.evaluation.outcomes import Outcome
 from vlm_grpo.evaluation.sets import ValidationSet
 from vlm_grpo.families import Family
 from vlm_grpo.random_state import random_state_kept
@@ -20,8 +23,17 @@ DECODING_THREADS = 4
 @dataclass(frozen=True)
 class Validation:
     metrics: dict[str, float]  # equal on all ranks
-    samples: list[ScoredGroup]  # on the main rank only
+    samples: list[ScoredGroup]  # on the main rank only; wrong ones first
     rows: list[RowResult]  # in the set's order, on all ranks
+
+    def beside(self, own: Sequence[Outcome | None], best_of: int = 1) -> tuple[Estimate | None, Estimate | None]:
+        """As a control: its score, and the gain of `own` over it. A row that it did not answer keeps its score."""
+        again = {row.index: row.outcome for row in self.rows}
+        pairs = [(a.accuracy, b.accuracy) for at, a in enumerate(own) if a and (b := again.get(at, a))]
+        if not pairs:
+            return None, None
+        plain, control = zip(*pairs, strict=True)
+        return estimate(control), difference(plain, control, best_of)
 
 
 def validate(
@@ -35,7 +47,7 @@ def validate(
     seed: int,
     batch_prompts: int,
     keep_samples: int,
-    on_groups: Callable[[list[ScoredGroup]], None] | None = None,
+    on_groups: Callable[[list[Any]], None] | None = None,
     only: Sequence[int] | None = None,
 ) -> Validation:
     """Sample and score `vset.n` completions per row, or for `only` those. Each rank takes `batch_prompts` at a time.
@@ -52,12 +64,12 @@ def validate(
                 prompts = _encode([vset.examples[index] for index in indices], family)
             rollouts = engine.generate(prompts, sampling, [row_seed(seed, index) for index in indices])
             with ranks.together():
-                groups = score(rollouts) if rollouts else []
+                groups = list(map(MarkedGroup.of, score(rollouts) if rollouts else []))
                 rows += [RowResult.from_group(index, group) for index, group in zip(indices, groups, strict=True)]
                 if groups and on_groups:
                     on_groups(groups)
             if ranks.is_main:
-                samples += groups[: keep_samples - len(samples)]
+                samples = sorted([*samples, *groups], key=lambda group: False not in group.right)[:keep_samples]
             del prompts, rollouts, groups  # or two batches of images would be held while the next is decoded
     rows = sorted(ranks.concat(rows), key=lambda row: row.index)
     return Validation(summarise(rows, vset.n), samples, rows)

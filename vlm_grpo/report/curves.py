@@ -10,6 +10,13 @@ from vlm_grpo.runlog.events import validation_scores
 
 MAX_POINTS = 5000
 NOT_CHARTED = re.compile("epoch|split/.*")  # one follows the step, and the others are constants
+LEARNING = {  # patterns, and their titles
+    "reward": "Training reward",
+    "rewards/(.+)/mean": r"Training reward: \1",
+    "tasks/([^/]+)/(reward|accuracy)": r"Training \2: task \1",
+    "teacher/kl": "KL from the teacher",
+    "perception/kl": "KL from the masked images",
+}
 DIAGNOSTICS = {
     "kl": "KL from the reference",
     "completions/mean_length": "Length in tokens",
@@ -49,17 +56,19 @@ class Chart:
 
 def charts(runs: list[LoggedRun]) -> list[Chart]:
     keys = sorted({key for run in runs for key in run.series if not NOT_CHARTED.fullmatch(key)})
-    main = {
-        **({"reward": "Training reward"} if "reward" in keys else {"loss": "Training loss"}),
-        **{key: f"Training reward: {match[1]}" for key in keys if (match := re.fullmatch("rewards/(.+)/mean", key))},
-        **{key: title for run in runs for key, title in validation_titles(run).items()},
-        **{key: TOOLS.get(key, key) for key in [*TOOLS, *keys] if re.fullmatch("tools/[^/]+", key)},
-        **DIAGNOSTICS,
-    }
-    if not any(value for run in runs for value in run.series.get("rollout/version_lag", Series()).values):
-        del main["rollout/version_lag"]  # always 0 without overlap
-    ordered = [key for key in main if key in keys] + [key for key in keys if key not in main]
-    return [Chart(key, main.get(key, key), key in main, _lines(runs, key)) for key in ordered]
+    main = {} if {"reward", "teacher/kl"} & set(keys) else {"loss": "Training loss"}
+    for pattern, title in LEARNING.items():
+        main |= {key: match.expand(title) for key in keys if (match := re.fullmatch(pattern, key))}
+    main |= {key: title for run in runs for key, title in validation_titles(run).items()}
+    titles = {key: TOOLS.get(key, key) for key in [*TOOLS, *keys] if re.fullmatch("tools/[^/]+", key)} | DIAGNOSTICS
+    flat = {key for key in keys if _is_flat([run.series[key] for run in runs if key in run.series])}
+    main |= {key: title for key, title in titles.items() if key not in flat}
+    ordered = [key for key in main if key in keys] + sorted(set(keys) - set(main), key=lambda key: (key in flat, key))
+    return [Chart(key, (titles | main).get(key, key), key in main, _lines(runs, key)) for key in ordered]
+
+
+def _is_flat(lines: list[Series]) -> bool:
+    return len({value for line in lines for value in line.values}) == 1 and any(line.values[1:] for line in lines)
 
 
 def validation_titles(run: LoggedRun) -> dict[str, str]:

@@ -1,14 +1,17 @@
 """How a run is going, in words and a few figures, and where its time goes."""
 
+import time
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
+from typing import Any
 
 from vlm_grpo.report.curves import validation_titles
 from vlm_grpo.report.runs import LoggedRun
 from vlm_grpo.runlog.health import not_yet_checked
 
 QUIET_SECONDS = 900
+TREND_VALUES = 9  # the fewest that show a direction: one step's reward is mostly noise
 STAGES = {
     "time/data": "Loading rows",
     "time/sync": "Sending weights",
@@ -24,7 +27,7 @@ STAGES = {
 @dataclass(frozen=True)
 class Figure:
     label: str
-    first: str | None  # None where there is one value so far
+    first: str | None  # None where there are too few values so far
     last: str
     basis: str
 
@@ -39,41 +42,59 @@ class Stage:
 @dataclass(frozen=True)
 class Overview:
     run: LoggedRun
+    subject: dict[str, str]  # the model, the data and the rewards
     state: str
     progress: str
+    left: str  # of the time; empty if the run has ended
+    logged_at: float  # its last line, in seconds since 1970
+    quiet_seconds: float  # a killed job leaves no last line, so a longer silence is all that tells it from a live one
     figures: list[Figure]
     stages: list[Stage]
     unchecked: list[str]  # what the run is too short to be warned of
 
 
-def describe(run: LoggedRun, now: float) -> Overview:
-    unchecked = not_yet_checked({key: series.steps for key, series in run.series.items()})
-    return Overview(run, *_status(run, now), _figures(run), _stages(run), unchecked)
-
-
-def _status(run: LoggedRun, now: float) -> tuple[str, str]:
-    """A killed job leaves no last line, so a long silence is all that tells it from a running one."""
-    total = run.start["max_steps"]
-    gaps = [later.time - earlier.time for earlier, later in pairwise(run.events) if later.kind != "start"]
-    progress = f"Step {run.step:,} of {total:,}, after {_duration(sum(gaps))}."
+def describe(run: LoggedRun) -> Overview:
+    total, warnings = run.start["max_steps"], run.of_kind("warning")
+    gaps = [(later.step, later.time - earlier.time) for earlier, later in pairwise(run.events) if later.kind != "start"]
+    progress = f"Step {run.step:,} of {total:,}, after {_duration(sum(gap for _, gap in gaps))}."
+    pace = sum(gap for step, gap in gaps if step) / max(run.step, 1)  # without the validation before training
+    state, left = "Running", f"About {_duration(pace * max(0, total - run.step))} left." if run.step else ""
     if run.of_kind("end"):
-        return "Finished" if run.step >= total else "Stopped early", progress
-    silence = now - run.events[-1].time if run.events else 0
-    if silence > max(QUIET_SECONDS, 3 * max(gaps, default=0)):
-        return "Silent", f"{progress} Nothing logged for {_duration(silence)}: it has probably stopped."
-    if run.step == 0:
-        return "Running", "No step has been logged yet."
-    return "Running", f"{progress} About {_duration(sum(gaps) / run.step * max(0, total - run.step))} left."
+        has_failed = warnings and warnings[-1].data["code"] == "error"
+        state, left = "Failed" if has_failed else "Finished" if run.step >= total else "Stopped early", ""
+    return Overview(
+        run=run,
+        subject=_subject(run.start["config"]),
+        state=state,
+        progress=progress if run.step or state != "Running" else "No step has been logged yet.",
+        left=left,
+        logged_at=max((event.time for event in run.events), default=time.time()),
+        quiet_seconds=max([QUIET_SECONDS, *(3 * gap for _, gap in gaps)]),
+        figures=_figures(run),
+        stages=_stages(run),
+        unchecked=not_yet_checked({key: series.steps for key, series in run.series.items()}),
+    )
+
+
+def _subject(config: dict[str, Any]) -> dict[str, str]:
+    tasks = [config | task for task in config.get("tasks") or [{}]]
+    named = {
+        "Model": [config.get("model_name_or_path")],
+        "Data": [task.get("name") or source for task in tasks for source in task.get("dataset_name") or ()],
+        "Rewards": [name for task in tasks for name in task.get("reward_funcs") or ()],
+    }
+    return {label: ", ".join(dict.fromkeys(map(str, names))) for label, names in named.items() if any(names)}
 
 
 def _figures(run: LoggedRun) -> list[Figure]:
     training = [
         ("Training reward", "reward", ".3f"),
         ("Training accuracy", "rollout/accuracy", ".3f"),
+        ("KL from the teacher", "teacher/kl", ".3f"),
         ("Length in tokens", "completions/mean_length", ",.0f"),
         ("Cut off", "completions/clipped_ratio", ".0%"),
     ]
-    if "reward" not in run.series:
+    if "completions/mean_length" not in run.series and "reward" not in run.series:
         training = [("Training loss", "loss", ".3f")]
     return [
         *(_figure(run, label, key, form, smooth=True) for label, key, form in training if key in run.series),
@@ -83,10 +104,11 @@ def _figures(run: LoggedRun) -> list[Figure]:
 
 def _figure(run: LoggedRun, label: str, key: str, form: str, smooth: bool) -> Figure:
     steps, values = run.series[key].steps, run.series[key].values
-    count = max(1, min(20, len(values) // 10)) if smooth else 1  # one step's reward is mostly noise
+    if len(values) < (TREND_VALUES if smooth else 2):
+        basis = f"mean up to step {steps[-1]:,}" if values[1:] else f"step {steps[0]:,}"
+        return Figure(label, None, format(fmean(values), form), basis)
+    count = min(20, len(values) // 3) if smooth else 1
     first, last = format(fmean(values[:count]), form), format(fmean(values[-count:]), form)
-    if len(values) == 1:
-        return Figure(label, None, last, f"step {steps[0]:,}")
     if count == 1:
         return Figure(label, first, last, f"step {steps[0]:,} → {steps[-1]:,}")
     return Figure(label, first, last, f"first and last {steps[-1] - steps[-count - 1]:,} steps")

@@ -18,10 +18,11 @@ from vlm_grpo.errors import ConfigError
 from vlm_grpo.report.curves import charts
 from vlm_grpo.report.overview import describe
 from vlm_grpo.report.runs import LoggedRun, load_runs
+from vlm_grpo.runlog.events import validated_rows
 from vlm_grpo.runlog.store import spread
 
 REPORT_NAME = "report.html"
-SAMPLE_BYTES = 13_000_000  # for all runs together
+SAMPLE_BYTES, ROW_BYTES = 13_000_000, 2_000_000  # for all runs together
 
 
 def write_report(run_folders: Iterable[str | Path] | str | Path, output: str | Path | None = None) -> Path:
@@ -41,7 +42,7 @@ def write_report(run_folders: Iterable[str | Path] | str | Path, output: str | P
 
 
 def _render(runs: list[LoggedRun]) -> str:
-    now, all_charts = time.time(), charts(runs)
+    all_charts = charts(runs)
     data = {
         "runs": [{"name": run.name, "colour": run.colour} for run in runs],
         "charts": {chart.key: [vars(line) for line in chart.lines] for chart in all_charts},
@@ -50,6 +51,7 @@ def _render(runs: list[LoggedRun]) -> str:
             for index, run in enumerate(runs)
             for snapshot in _snapshots_within(run, SAMPLE_BYTES / len(runs))
         ],
+        "rows": [{"run": at, **each} for at, run in enumerate(runs) for each in _rows(run, ROW_BYTES / len(runs))],
     }
     environment = Environment(
         loader=PackageLoader("vlm_grpo.report", "assets"),
@@ -61,11 +63,11 @@ def _render(runs: list[LoggedRun]) -> str:
     environment.filters["mark_code"] = _mark_code
     return environment.get_template("report.html.jinja").render(
         runs=runs,
-        overviews=[describe(run, now) for run in runs],
+        overviews=[describe(run) for run in runs],
         charts=all_charts,
         settings=_settings(runs, "config"),
         versions=_settings(runs, "versions"),
-        written=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(now)),
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
         data=_script_json(data),
         asset=lambda name: Markup((files("vlm_grpo.report") / "assets" / name).read_text(encoding="utf-8")),
     )
@@ -85,12 +87,27 @@ def _snapshots_within(run: LoggedRun, max_bytes: float) -> list[dict[str, Any]]:
     ]
 
 
-def _settings(runs: list[LoggedRun], section: str) -> list[tuple[str, list[str]]]:
-    """A row for each name, with each run's value. Those on which the runs differ come first."""
-    tables = [run.start[section] for run in runs]
-    names = {name for table in tables for name in table}
-    rows = [(name, [_shown(table.get(name, "")) for table in tables]) for name in names]
-    return sorted(rows, key=lambda row: (len(set(row[1])) == 1, row[0]))
+def _rows(run: LoggedRun, max_bytes: float) -> list[dict[str, Any]]:
+    """For each validation set, its questions, and by step whether each row was right, with its answer."""
+    asked = {event.data["set"]: event.data["asked"] for event in run.of_kind("rows") if event.data.get("asked")}
+    sets = []
+    for name, questions in asked.items():
+        steps = {step: [row and row[3:] for row in rows] for step, rows in validated_rows(run.events, name).items()}
+        kept = spread({step: len(json.dumps(rows)) for step, rows in steps.items()}, max_bytes / len(asked))
+        sets.append({"validation_set": name, "asked": questions, "steps": [(step, steps[step]) for step in kept]})
+    return sets
+
+
+def _settings(runs: list[LoggedRun], section: str) -> list[tuple[str, list[str], bool]]:
+    """A row for each name, with each run's value, and whether those that have it differ. Such rows come first."""
+    tables, rows = [run.start[section] for run in runs], []
+    for name in {name for table in tables for name in table}:
+        blank: tuple[object, ...] = (
+            (None,) if name == "question_template" else (None, "", [], {})
+        )  # there, null is the default template
+        values = {None if table[name] in blank else _shown(table[name]) for table in tables if name in table}
+        rows.append((name, [_shown(table.get(name, "")) for table in tables], len(values) > 1))
+    return sorted(rows, key=lambda row: (not row[2], row[0]))
 
 
 def _shown(value: Any) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.errors import DataError
-from vlm_grpo.runlog import LOG_NAME, Event, Snapshot, has_run, read_events, read_snapshots
+from vlm_grpo.runlog.events import LOG_NAME, Event, has_run, read_events
+from vlm_grpo.runlog.store import Snapshot, read_snapshots
 
 COLOURS = ("#1f63c6", "#d55e00", "#00876c", "#9b4dca", "#b08900", "#c2407e", "#2b9fd1", "#555555")
 

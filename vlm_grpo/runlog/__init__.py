@@ -1,19 +1,5 @@
 """What a run leaves in its output folder for people to read: `run.jsonl` and `run_samples/`."""
 
-from vlm_grpo.runlog.events import LOG_NAME, Event, has_run, read_events
-from vlm_grpo.runlog.samples import SampledCompletion, SampledGroup, sample_group
-from vlm_grpo.runlog.store import Snapshot, read_snapshots
-from vlm_grpo.runlog.writer import RunLog
+from vlm_grpo.runlog.events import has_run, read_events
 
-__all__ = [
-    "LOG_NAME",
-    "Event",
-    "RunLog",
-    "SampledCompletion",
-    "SampledGroup",
-    "Snapshot",
-    "has_run",
-    "read_events",
-    "read_snapshots",
-    "sample_group",
-]
+__all__ = ["has_run", "read_events"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,10 +11,10 @@ from vlm_grpo.errors import DataError
 from vlm_grpo.runlog.files import check_version, encode
 
 LOG_NAME = "run.jsonl"
-VERSION = 1
+VERSION = 2
 HEADER = encode({"kind": "header", "format": "vlm-grpo run log", "version": VERSION}) + b"\n"
 
-Kind = Literal["start", "metrics", "validation", "warning", "end"]
+Kind = Literal["start", "metrics", "validation", "rows", "verdict", "warning", "end"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,15 @@ def validation_scores(keys: Collection[str]) -> dict[str, str]:
         if found := {key: match[1] for key in keys if (match := re.fullmatch(pattern, key))}:
             return found
     return {}
+
+
+def validated_rows(events: Iterable[Event], name: str) -> dict[int, list[list[Any] | None]]:
+    """By step, the outcome of each row of a validation set. An empty list says that earlier ones do not compare."""
+    by_step: dict[int, list[list[Any] | None]] = {}
+    for event in events:
+        if event.kind == "rows" and event.data["set"] == name:
+            by_step = by_step | {event.step: event.data["rows"]} if event.data["rows"] else {}
+    return by_step
 
 
 def _parse(line: bytes) -> dict[str, Any]:

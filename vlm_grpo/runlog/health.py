@@ -4,6 +4,7 @@ Windows are counted in steps, not in log lines, so the checks mean the same at a
 """
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from vlm_grpo.planning.split import Split, fastest_split
+from vlm_grpo.runlog.events import validation_scores
 
 KL_CEILING = 1.0
 KL_JUMP_FLOOR, KL_JUMP = 0.5, 3
@@ -23,6 +25,8 @@ STALL_GAIN = 0.05
 EQUAL_SHARE = 0.6
 CUT_OFF_SHARE = 0.5
 COLLAPSE_SHARE, COLLAPSE_MARGIN = 0.8, 0.2
+FALL, FALL_ERRORS = 0.1, 2.5  # of validation accuracy: the least, and in standard errors
+FAILED_SHARE = 0.1
 GAP_CEILING = 0.1
 GAP_GROWTH_FLOOR, GAP_GROWTH = 0.02, 3
 CUT_OFF_STEPS, GAP_STEPS, RECENT_STEPS = 10, 5, 20
@@ -49,20 +53,25 @@ class HealthWarning:
 class History:
     """Every finite value logged so far, by key."""
 
-    def __init__(self) -> None:
-        self.step = 0
-        self._series: dict[str, tuple[list[int], list[float]]] = {}
+    def __init__(self, has_own_loss: bool) -> None:
+        self.step, self._has_own_loss = 0, has_own_loss
+        self.series: dict[str, tuple[list[int], list[float]]] = {}
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         self.step = step
         for key, value in metrics.items():
             if isinstance(value, Real) and math.isfinite(value):
-                steps, values = self._series.setdefault(key, ([], []))
+                steps, values = self.series.setdefault(key, ([], []))
                 steps.append(step)
                 values.append(float(value))
 
+    @property
+    def learns_from_rewards(self) -> bool:
+        """And from nothing else, so that rewards which are equal or level mean that it learns nothing."""
+        return "reward" in self.series and not (self._has_own_loss or "teacher/kl" in self.series)
+
     def between(self, key: str, after: int, until: int) -> list[float]:
-        steps, values = self._series.get(key, ([], []))
+        steps, values = self.series.get(key, ([], []))
         return values[bisect_right(steps, after) : bisect_right(steps, until)]
 
     def mean(self, key: str, steps: int = 1) -> float:
@@ -77,7 +86,7 @@ class History:
 
     def opening(self, key: str) -> float:
         """The mean of the first ten steps that logged the key."""
-        steps, _ = self._series.get(key, ([], []))
+        steps, _ = self.series.get(key, ([], []))
         return fmean(self.between(key, steps[0] - 1, steps[0] + 9)) if steps else math.nan
 
 
@@ -107,7 +116,11 @@ def gradient_spike(history: History) -> Finding:
 
 
 def no_learning(history: History) -> Finding:
-    rewards = history.between("reward", 0, history.step) if history.step in STALL_STEPS else []
+    rewards = (
+        history.between("reward", 0, history.step)
+        if history.step in STALL_STEPS and history.learns_from_rewards
+        else []
+    )
     half = len(rewards) // 2
     if len(rewards) < STALL_VALUES or 0.95 < history.mean("rollout/accuracy", RECENT_STEPS) <= 1:
         return None
@@ -128,7 +141,7 @@ def no_learning(history: History) -> Finding:
 
 def equal_rewards(history: History) -> Finding:
     share = history.mean("frac_reward_zero_std", RECENT_STEPS)
-    if not share > EQUAL_SHARE:
+    if not (share > EQUAL_SHARE and history.learns_from_rewards) or failing_judge(history):
         return None
     if history.mean("rollout/accuracy", RECENT_STEPS) > 0.5:
         advice = "The model already solves most of these rows: give it harder ones, or end the run."
@@ -137,9 +150,46 @@ def equal_rewards(history: History) -> Finding:
     return f"In {share:.0%} of recent groups every completion got the same reward, so they teach nothing.", advice
 
 
+def failing_judge(history: History) -> Finding:
+    steps = min(history.step, RECENT_STEPS)
+    failed, *sent = (history.mean(f"grading/judge/{name}", steps) for name in ("failures", "requests", "cache_hits"))
+    if not failed > FAILED_SHARE * sum(sent):
+        return None
+    return (
+        f"The judge failed on {failed / sum(sent):.0%} of recent completions, which are left out of training.",
+        "The terminal has the cause. Check the server, or lower --judge_concurrency or raise --judge_timeout.",
+    )
+
+
+def zero_reward(history: History) -> Finding:
+    """`overlong` is a penalty, so 0 is its best."""
+    rewards = {match[1]: key for key in history.series if (match := re.fullmatch("rewards/(.+)/mean", key))}
+    names = [name for name, key in rewards.items() if name != "overlong" and not any(history.series[key][1])]
+    if history.step < CUT_OFF_STEPS or not names:
+        return None
+    return (
+        f"The reward {' and '.join(names)} has been 0 at every step, so it teaches nothing.",
+        "Read some completions. Ask for the form that the reward pays for with --question_template, or teach it with "
+        "`vlm-grpo sft`.",
+    )
+
+
+def validation_fell(history: History) -> Finding:
+    for key, name in validation_scores(history.series).items():
+        (steps, scores), rows = history.series[key], history.mean(f"{key.removesuffix('mean')}rows")
+        best, last = max(scores), scores[-1]
+        noise = FALL_ERRORS * math.sqrt(abs(best * (1 - best) + last * (1 - last)) / rows)
+        if best - last > noise and best - last >= FALL:
+            return (
+                f"Validation accuracy{f' on {name}' * (key != 'eval_mean')} fell from {best:.2f} at step "
+                f"{steps[scores.index(best)]} to {last:.2f}.",
+                "Read some wrong rows. Resume an earlier checkpoint with a lower --learning_rate or a higher --beta.",
+            )
+    return None
+
+
 def no_gradient(history: History) -> Finding:
-    is_explained = history.mean("frac_reward_zero_std", RECENT_STEPS) > EQUAL_SHARE
-    if history.mean("grad_norm", RECENT_STEPS) != 0 or is_explained:
+    if history.mean("grad_norm", RECENT_STEPS) != 0 or equal_rewards(history) or failing_judge(history):
         return None
     return (
         f"The gradient was zero in the last {RECENT_STEPS} steps, so the model is not being trained.",
@@ -229,6 +279,9 @@ CHECKS: tuple[Callable[[History], Finding], ...] = (
     gradient_spike,
     no_learning,
     equal_rewards,
+    failing_judge,
+    zero_reward,
+    validation_fell,
     no_gradient,
     cut_off,
     collapse,
@@ -252,8 +305,8 @@ def not_yet_checked(logged_steps: Mapping[str, list[int]]) -> list[str]:
 class HealthMonitor:
     """Gives each warning once. It depends on the metrics alone, so replaying them restores it."""
 
-    def __init__(self) -> None:
-        self._history = History()
+    def __init__(self, has_own_loss: bool = False) -> None:
+        self._history = History(has_own_loss)
         self._waiting = list(CHECKS)
 
     def observe(self, step: int, metrics: Mapping[str, Any]) -> list[HealthWarning]:

@@ -10,7 +10,7 @@ from vlm_grpo.atomic import written_whole
 from vlm_grpo.runlog.files import check_version, encode
 from vlm_grpo.runlog.samples import SampledGroup
 
-VERSION = 2
+VERSION = 3
 FOLDER_NAME = "run_samples"
 FILE_NAME = re.compile(r"(?P<series>train|validation-[0-9a-f]{8})-(?P<step>\d+)\.json")
 MAX_STEPS = 100  # of each series: training, or one validation set

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ class RunLog:
         self.folder.mkdir(parents=True, exist_ok=True)
         source = self._earlier_run(checkpoint) if step else None
         earlier = [] if source is None else read_events(source)
-        kept = [event for event in earlier if event.step <= step and event.kind != "end"]
+        kept = [event for event in earlier if event.step <= step and event.kind not in ("verdict", "end")]
         with written_whole(self.folder / LOG_NAME) as path:
             path.write_bytes(HEADER + b"".join(event.line() for event in kept))
         self._samples = SampleStore(self.folder, source, step)
@@ -38,6 +38,7 @@ class RunLog:
             if event.step == step and event.kind in ("metrics", "validation")
             for key in event.data
         }
+        self._asked: set[str] = set()  # the validation sets whose questions have been written
         self._torn = False
         self._told_of_failure = False
 
@@ -63,6 +64,14 @@ class RunLog:
         if groups:
             with self._surviving_a_full_disk():
                 self._samples.add(Snapshot(step, validation_set, [sample_group(group) for group in groups], rows))
+
+    def rows(self, step: int, name: str, outcomes: Sequence[Any], asked: Sequence[Any]) -> None:
+        self._append("rows", step, {"set": name, "rows": outcomes} | ({} if name in self._asked else {"asked": asked}))
+        if asked:
+            self._asked.add(name)
+
+    def verdict(self, step: int, **data: Any) -> None:
+        self._append("verdict", step, data)
 
     def warning(self, step: int, code: str, problem: str, advice: str) -> None:
         self._append("warning", step, {"code": code, "problem": problem, "advice": advice})

@@ -13,7 +13,7 @@ from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.evaluation import ValidationSet, validation_sets
+from vlm_grpo.evaluation.sets import ValidationSet, validation_sets
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Example, Group, ScoredGroup
 from vlm_grpo.rewards import RewardFlags, Scorer

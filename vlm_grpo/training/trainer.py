@@ -39,6 +39,7 @@ from vlm_grpo.sampling.stream import Stream
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.callbacks.meter import StepMeter
+from vlm_grpo.training.callbacks.patience import PatienceCallback
 from vlm_grpo.training.callbacks.stuck import StuckCallback
 from vlm_grpo.training.defaults import choose_for_run, completed_adapter
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
@@ -159,11 +160,16 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
             family=family,
             engine=self.engine,
             sampling=self.sampling,
+            sets={vset: rewards.scorer for vset, rewards in self.tasks.validation.items()},
             score=self._score,
             rewards_metrics=lambda: rewards_own_metrics(self._pending_metrics, ranks),
-            interrupt=self.stopping.interrupt_validation,
+            ready=self._ready_to_validate,
+            has_changed=lambda: bool(self.checkpoints.resume and self.checkpoints.resume.new_validation),
+            stopping=self.stopping,
             notify=self.notify,
         )
+        self.add_callback(self.validator)
+        self.add_callback(PatienceCallback(args))
         self.fitting = Fitting(
             args=args,
             ranks=ranks,
@@ -221,7 +227,11 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         feed = PromptFeed(tasks.rows, tasks.sampler(), self.family, self.ranks, args.seed, args.dataloader_num_workers)
         self.step = self._build_step(feed)
         with closing(feed), closing(self.engine):
-            return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
+            try:
+                return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
+            except Exception as error:
+                self.notify("on_failure", error=error)
+                raise
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The whole update, at the last of the Trainer's accumulation steps: how many passes it takes varies."""
@@ -268,18 +278,23 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         else:
             sets = self.tasks.validation_of(eval_dataset)
         scorers = {vset: rewards.scorer for vset, rewards in sets.items()}
-        with ExitStack() as stack:
-            stack.callback(self.model.train, self.model.training)
-            self.model.eval()  # which is how TRL's `log` tells validation from training
-            if self.is_in_train:
-                self.step.rollouts.settle()
-            else:
-                stack.callback(self.engine.close)
-            results = self.validator.run(scorers, self.state.global_step, metric_key_prefix)
+        with self._ready_to_validate():
+            results = self.validator.run(scorers, self.state, metric_key_prefix)
             with overridden(self, log_completions=False):
                 self.log(results)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
         return results
+
+    @contextmanager
+    def _ready_to_validate(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.model.train, self.model.training)
+            self.model.eval()  # which is how TRL's `log` tells validation from training
+            if self.is_in_train or self.stopping.validating:
+                self.step.rollouts.settle()
+            else:
+                stack.callback(self.engine.close)
+            yield
 
     # ---- checkpoints
 

@@ -13,7 +13,8 @@ from tests.tools.scripted import zoom
 from tests.training.callbacks.test_reporting import local_trackers, wandb_history  # noqa: F401
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.data.video import write_video
-from vlm_grpo.runlog import read_events, read_snapshots
+from vlm_grpo.runlog import read_events
+from vlm_grpo.runlog.store import read_snapshots
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,8 @@ from PIL import Image
 
 from tests.report.conftest import browser, open_page  # noqa: F401 (fixtures)
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
-from vlm_grpo.runlog import read_events, read_snapshots
+from vlm_grpo.runlog import read_events
+from vlm_grpo.runlog.store import read_snapshots
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,7 @@
 """What the callbacks print, under a plain Trainer: one with a loss and no rollouts, as in supervised training."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,6 +71,26 @@ def test_a_terminal_gets_one_bar_that_goes_on_from_a_checkpoint(tmp_path, capsys
     assert last.endswith("00:00 left, loss 1.0000")
 
 
+def test_a_long_validation_is_not_silent_and_counts_towards_the_time_left_only_as_often_as_it_runs(
+    tmp_path, capsys, monkeypatch
+):
+    class Clock(TrainerCallback):
+        now = 0
+
+        def on_step_begin(self, *_, **__):
+            self.now += 30
+
+        def on_prediction_step(self, *_, **__):
+            self.now += 600
+
+    clock, trainer = Clock(), plain_trainer(tmp_path, eval_on_start=True, eval_strategy="steps", eval_steps=6)
+    monkeypatch.setattr("vlm_grpo.training.callbacks.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
+    trainer.callback_handler.callbacks.insert(0, clock)
+    trainer.train()
+    printed = capsys.readouterr().err
+    assert "step 0/6, validating, 10:00 so far" in printed and "step 1/6, 12:30 left" in printed
+
+
 def test_other_ranks_print_and_write_nothing(tmp_path, capsys):
     trainer = plain_trainer(tmp_path)
     state = TrainerState(global_step=1, max_steps=1, is_world_process_zero=False)
@@ -98,7 +119,9 @@ def test_a_page_that_cannot_be_written_does_not_end_the_run(tmp_path, caplog):
     assert "The report was not written. Cannot write" in caplog.text
 
 
-@pytest.mark.parametrize(("crash_at", "shown"), [(2, "No step has been logged yet"), (5, "Step 3 of 6")])
+@pytest.mark.parametrize(
+    ("crash_at", "shown"), [(1, "No step has been logged yet"), (2, "Step 1 of 6"), (5, "Step 3 of 6")]
+)
 def test_a_run_that_crashes_leaves_its_own_page(tmp_path, crash_at, shown):
     class Crash(TrainerCallback):
         def on_step_end(self, args, state, control, **_):

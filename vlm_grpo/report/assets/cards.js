@@ -6,14 +6,14 @@ const LIMITS = { length: "cut off", turns: "turn limit", images: "image limit" }
 function groupCard(group, completions, { nameRun, search, follow }) {
   const title = [nameRun && group.run, `Step ${group.step}`, group.source];
   const prompt = promptColumn(group, title, search, `${tally(group)} · ${group.origin}`);
-  if (group.validation) prompt.append(button("follow", () => follow(group), "Follow this question"));
+  if (group.validation) prompt.append(button("follow", (event) => follow(group, event.target), "Follow this question"));
   const rows = completions.map((completion) => completionRow(completion, group, search));
   return element("article", "card group", prompt, element("div", "completions", ...rows));
 }
 
 // `history` holds one run's groups for one question, oldest first.
 function historyCard(history, { nameRun }) {
-  const [first] = history;
+  const first = history.find((group) => !group.brief) ?? history[0];
   const moments = history.map((group) =>
     element("div", "moment",
       element("h4", "", `Step ${group.step}: ${tally(group)}`),
@@ -29,7 +29,8 @@ function historyCard(history, { nameRun }) {
   return element("article", "card group", prompt, element("div", "completions", element("div", "timeline", ...timeline), ...moments));
 }
 
-function tally({ completions }) {
+function tally({ completions, brief }) {
+  if (brief) return `${verdictOf(completions[0])} (only its answer was kept)`;
   const graded = completions.filter((each) => each.right !== null);
   const ungraded = completions.length - graded.length;
   const parts = [graded.length && `${graded.filter((each) => each.right).length} of ${graded.length} right`, ungraded && `${ungraded} ungraded`];
@@ -57,12 +58,16 @@ function promptColumn(group, title, search, note) {
 }
 
 function completionRow(completion, group, search) {
-  const { answer, total, advantage, rewards, tokens, truncated, text, turns, ending, tool_tokens } = completion;
+  const { answer, total, advantage, rewards, tokens, truncated, text, turns, ending, tool_tokens, disputed } = completion;
   const limit = LIMITS[ending] ?? (truncated && "cut off");
   const verdict = verdictOf(completion);
+  const badge = element("span", `badge ${verdict}`, verdict);
+  if (group.brief) {
+    return element("div", `completion ${verdict}`, element("div", "facts", badge, labelled("answer", "Answer", highlighted(text, search))));
+  }
   const parts = Object.entries(rewards).map(([name, value]) => `${name} ${score(value)}`);
   const facts = element("div", "facts",
-    element("span", `badge ${verdict}`, verdict),
+    badge,
     answer === null ? element("span", "muted answer", "No answer found") : labelled("answer", "Answer", [answer]),
     labelled("reward", "Reward", [score(total)], element("span", "muted", ` (${parts.join(", ")})`)),
     advantage !== null && labelled("advantage", "Advantage", [(advantage > 0 ? "+" : "") + score(advantage)]),
@@ -71,7 +76,14 @@ function completionRow(completion, group, search) {
     limit && element("span", "badge cut-off", limit),
   );
   const body = turns.length ? episode(turns, group, search) : [textBlock(text, search)];
-  return element("div", `completion ${verdict}`, facts, ...body);
+  return element("div", `completion ${verdict}`, facts, ...body, disputed.length > 0 && disagreement(disputed));
+}
+
+function disagreement(tokens) {
+  const shown = tokens.map(([before, token, gap]) =>
+    element("span", "", element("span", "muted", before.replace(/\s/g, " ")), element("mark", "", token.replaceAll("\n", "↵")), ` ${gap}`),
+  );
+  return element("p", "disputed", element("b", "", "The teacher disagrees most at (its log-prob minus the student's):"), ...shown);
 }
 
 function textBlock(text, search) {

@@ -8,6 +8,7 @@ function showCurves({ runs, charts }) {
   const logScale = document.getElementById("log-scale");
   const shown = [...document.querySelectorAll(".shown-runs input")];
   const plots = new Map();
+  const zooms = new Map(); // by box, while the charts are drawn anew
 
   function draw(box) {
     if (!box.clientWidth) return;
@@ -17,8 +18,9 @@ function showCurves({ runs, charts }) {
     const lines = charts[key].filter((line) => shown[line.run].checked);
     box.replaceChildren();
     box.nextElementSibling.replaceChildren();
-    if (lines.length) plots.set(box, plot(box, lines, runs, style));
-    else box.append(element("p", "muted empty", "Only hidden runs logged this."));
+    if (!lines.length) return box.append(element("p", "muted empty", "Only hidden runs logged this."));
+    plots.set(box, plot(box, lines, runs, style));
+    if (zooms.get(box)) plots.get(box).setScale("x", zooms.get(box));
   }
 
   const boxes = document.querySelectorAll(".plot");
@@ -26,7 +28,11 @@ function showCurves({ runs, charts }) {
   const observer = new ResizeObserver((entries) => requestAnimationFrame(() => entries.forEach((e) => draw(e.target))));
   boxes.forEach((box) => { draw(box); observer.observe(box); });
   document.getElementById("curves").onchange = () => {
-    plots.forEach((each) => each.destroy());
+    for (const [box, chart] of plots) {
+      const [{ min, max }, steps] = [chart.scales.x, chart.data[0]];
+      zooms.set(box, (min > steps[0] || max < steps.at(-1)) && { min, max });
+      chart.destroy();
+    }
     plots.clear();
     boxes.forEach(draw);
   };

@@ -4,20 +4,22 @@ const GROUPS_PER_PAGE = 4;
 const MENUS = ["run", "source", "step"];
 const FILTERS = [...MENUS, "verdict", "text"];
 
-function showRollouts({ runs, snapshots }) {
+function showRollouts({ runs, snapshots, rows }) {
   const control = Object.fromEntries(
     [...FILTERS, "clear", "count", "sample", "groups", "more-groups"].map((id) => [id, document.getElementById(id)]),
   );
-  const groups = snapshots
-    .flatMap((snapshot) => {
-      const { run, step, validation_set } = snapshot;
-      const validation = validation_set !== null;
-      const source = validation ? `Validation: ${validation_set}` : "Training";
-      return snapshot.groups.map((group) => ({ ...group, run: runs[run].name, step, source, validation, snapshot }));
-    })
-    .sort((a, b) => b.step - a.step);
+  const sampled = snapshots.flatMap((snapshot) => {
+    const { run, step, validation_set } = snapshot;
+    const validation = validation_set !== null;
+    const source = ({ task }) => (validation ? `Validation: ${validation_set}` : task ? `Training: ${task}` : "Training");
+    return snapshot.groups.map((group) => ({ ...group, run: runs[run].name, step, source: source(group), validation, snapshot }));
+  });
+  const identity = ({ run, source, step, origin }) => JSON.stringify([run, source, step, origin]);
+  const whole = new Set(sampled.map(identity));
+  const others = rows.flatMap((set) => briefGroups(set, runs[set.run].name)).filter((group) => !whole.has(identity(group)));
+  const groups = [...sampled, ...others].sort((a, b) => b.step - a.step);
   const nameRun = runs.length > 1;
-  let choices = {}; // the filters' values, and `followed`: the key of the question that is followed
+  let choices = {}; // the filters' values, `followed`: a question's key, `first`: its run, and `place`: its card's
 
   // The controls and the list are both drawn from `choices`, which is kept in the history for Back and Reload.
   function show(next) {
@@ -36,6 +38,7 @@ function showRollouts({ runs, snapshots }) {
       if (MENUS.includes(field)) offer(control[field], [...new Set(chosen.map((group) => String(group[field])))], choices[field]);
       else if (control[field].value !== (choices[field] ?? "")) control[field].value = choices[field] ?? "";
       if (MENUS.includes(field)) chosen = chosen.filter((group) => ["", String(group[field])].includes(control[field].value));
+      if (field === "source" && !control.source.value) chosen = chosen.filter((group) => !group.brief);
       control[field].disabled = Boolean(choices.followed);
     }
     control.clear.textContent = choices.followed ? "Back to the list" : "Clear filters";
@@ -59,13 +62,17 @@ function showRollouts({ runs, snapshots }) {
         : groups.length ? "Nothing matches these filters." : "No rollouts have been logged.";
     };
     control["more-groups"].onclick = showMore;
-    control.sample.textContent = describeSample(chosen);
-    showMore();
+    control.sample.textContent = describeSample(chosen.filter((group) => !group.brief));
+    if (others.length) control.sample.append(" Choose a validation set under From for the answer to each of its rows.");
+    do showMore();
+    while (control.groups.childElementCount <= choices.place && !control["more-groups"].hidden);
+    control.groups.children[choices.place]?.querySelector(".follow")?.focus();
   }
 
   function showHistory() {
     const found = groups.filter((group) => questionKey(group) === choices.followed).reverse();
-    const histories = runs.map(({ name }) => found.filter((group) => group.run === name)).filter((each) => each.length);
+    const names = new Set([choices.first, ...runs.map(({ name }) => name)]);
+    const histories = [...names].map((name) => found.filter((group) => group.run === name)).filter((each) => each.length);
     control.groups.append(...histories.map((each) => historyCard(each, { nameRun })));
     control.count.textContent = "One question at each validation that the run log kept, oldest first.";
     control.sample.textContent = "";
@@ -76,9 +83,12 @@ function showRollouts({ runs, snapshots }) {
     show(next);
   }
 
-  function follow(group) {
-    history.pushState({ ...choices, followed: questionKey(group) }, "");
+  function follow(group, pressed) {
+    const place = [...control.groups.children].indexOf(pressed.closest(".group"));
+    history.replaceState({ ...choices, place }, "");
+    history.pushState({ ...choices, place, followed: questionKey(group), first: group.run }, "");
     show(history.state);
+    control.clear.focus();
     document.getElementById("rollouts").scrollIntoView();
   }
 
@@ -89,6 +99,17 @@ function showRollouts({ runs, snapshots }) {
   // A link to another section makes a history entry with no state, and should not clear the filters.
   onpopstate = ({ state }) => (state ? show(state) : history.replaceState(choices, ""));
   choose(history.state ?? {});
+}
+
+// The rows of a validation set as groups with no pictures, and in place of the completions their answer.
+function briefGroups({ validation_set, asked, steps }, run) {
+  const shared = { run, source: `Validation: ${validation_set}`, validation: true, brief: true, thumbnails: [], clips: [] };
+  return steps.flatMap(([step, outcomes]) =>
+    asked.map(([origin, question, gold], row) => {
+      const [right, text] = outcomes[row] ?? [null, ""];
+      return { ...shared, step, origin, question, gold, completions: [{ right, text, turns: [] }] };
+    }),
+  );
 }
 
 function offer(select, values, wanted) {
@@ -104,7 +125,7 @@ function matching(group, verdict, search) {
 
 // Without the origin's folders, which another run, or a resume, may have spelt differently.
 function questionKey({ source, origin, question, gold }) {
-  return JSON.stringify([source, origin.replace(/\S*\//g, ""), question, gold]);
+  return JSON.stringify([source, origin.replace(/\S*\//g, ""), question.slice(0, 100), gold?.slice(0, 100)]);
 }
 
 function describeSample(groups) {

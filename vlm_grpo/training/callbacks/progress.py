@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from statistics import fmean
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -10,66 +11,83 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.utils import is_in_notebook
 
 from vlm_grpo.runlog.events import validation_scores
+from vlm_grpo.runlog.files import finite
 from vlm_grpo.terminal import printable
 
-BAR_FORMAT = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+BAR_FORMAT = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
 SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBarCallback(TrainerCallback):
     def __init__(self) -> None:
         self._bar: tqdm | None = None
+        self._reset(0)
+
+    def _reset(self, step: int) -> None:
         self._figures = ""
-        self._began, self._first_step = time.monotonic(), 0
-        self._printed_at, self._printed_step = -math.inf, 0
+        self._began = self._stepped_at = time.monotonic()
+        self._first_step, self._printed_step, self._printed_at = step, step, -math.inf
+        self._validations: list[float] = []  # the seconds of each
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._close()
-        self._figures = ""
-        self._began, self._first_step = time.monotonic(), state.global_step
-        self._printed_at, self._printed_step = -math.inf, state.global_step
+        self._reset(state.global_step)
         if state.is_world_process_zero and not args.disable_tqdm and (sys.stderr.isatty() or is_in_notebook()):
             self._bar = tqdm(
-                total=state.max_steps,
-                initial=state.global_step,
-                bar_format=BAR_FORMAT,
-                dynamic_ncols=True,
-                smoothing=0,  # the mean rate, so that the time left allows for validation and saves
+                total=state.max_steps, initial=state.global_step, bar_format=BAR_FORMAT, dynamic_ncols=True
             )
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._bar is not None:
-            self._bar.update(state.global_step - self._bar.n)
-        elif state.is_world_process_zero and not control.should_log:  # otherwise `on_log` follows, with new figures
-            self._print_if_due(state)
+        self._stepped_at = time.monotonic()
+        if not control.should_log:  # otherwise `on_log` follows, with new figures
+            self._show_step(args, state)
+
+    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        self.on_validation_batch(
+            args, state, done=f"{tqdm.format_interval(time.monotonic() - self._stepped_at)} so far"
+        )
+
+    def on_validation_batch(self, args: TrainingArguments, state: TrainerState, *_: Any, done: str) -> None:
+        is_due = time.monotonic() - max(self._printed_at, self._stepped_at) >= SECONDS_BETWEEN_LINES
+        self._show(state, f"validating, {done}", is_due)
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._validations.append(time.monotonic() - self._stepped_at)
+        self._stepped_at = time.monotonic()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-        if not state.is_world_process_zero:
-            return
-        if scores := _validation_figures(logs):
+        if state.is_world_process_zero and (scores := _validation_figures(logs)):
             tqdm.write(f"validation at step {state.global_step}: {printable(scores)}", file=sys.stderr)
         elif figures := _training_figures(logs):
             self._figures = figures
-            if self._bar is not None:
-                self._bar.set_postfix_str(figures)
-            else:
-                self._print_if_due(state)
+            self._show_step(args, state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.is_world_process_zero and self._bar is None and state.global_step > self._printed_step:
-            self._print(state)
+        self._show_step(args, state, is_last=True)
         self._close()
 
-    def _print_if_due(self, state: TrainerState) -> None:
-        if time.monotonic() - self._printed_at >= SECONDS_BETWEEN_LINES or state.global_step >= state.max_steps:
-            self._print(state)
+    def _show_step(self, args: TrainingArguments, state: TrainerState, is_last: bool = False) -> None:
+        """Steps and validations have a pace each."""
+        step, steps_left = state.global_step, max(0, state.max_steps - state.global_step)
+        left = (time.monotonic() - self._began - sum(self._validations)) / max(1, step - self._first_step) * steps_left
+        if self._validations and steps_left and args.eval_strategy != "no":
+            every = state.eval_steps if args.eval_strategy == "steps" else state.max_steps / state.num_train_epochs
+            left += fmean(self._validations) * (math.ceil(state.max_steps / every) - step // every)
+        is_due = is_last or not steps_left or time.monotonic() - self._printed_at >= SECONDS_BETWEEN_LINES
+        text = ", ".join(filter(None, [f"{tqdm.format_interval(left)} left", self._figures]))
+        if self._show(state, text, is_due and step > self._printed_step):
+            self._printed_step = step
 
-    def _print(self, state: TrainerState) -> None:
-        self._printed_at, self._printed_step = time.monotonic(), state.global_step
-        pace = (self._printed_at - self._began) / max(1, state.global_step - self._first_step)
-        left = tqdm.format_interval(pace * max(0, state.max_steps - state.global_step))
-        parts = [f"step {state.global_step}/{state.max_steps}", f"{left} left", self._figures]
-        print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
+    def _show(self, state: TrainerState, text: str, is_due: bool) -> bool:
+        """Whether it printed a line."""
+        if self._bar is not None:
+            self._bar.n = state.global_step
+            self._bar.set_description_str(printable(text))
+        elif is_due and state.is_world_process_zero:
+            self._printed_at = time.monotonic()
+            print(printable(f"step {state.global_step}/{state.max_steps}, {text}"), file=sys.stderr, flush=True)
+            return True
+        return False
 
     def _close(self) -> None:
         if self._bar is not None:
@@ -78,10 +96,12 @@ class ProgressBarCallback(TrainerCallback):
 
 
 def _training_figures(logs: dict[str, Any]) -> str:
-    shown = {"reward": "reward {:.3f}", "rollout/accuracy": "accuracy {:.3f}"}
-    if "reward" not in logs:  # supervised training
+    shown = {"reward": "reward {:.3f}", "rollout/accuracy": "accuracy {:.3f}", "teacher/kl": "teacher KL {:.3f}"}
+    if "reward" not in logs and "teacher/kl" not in logs:  # supervised training
         shown = {"loss": "loss {:.4f}"}
-    return ", ".join(form.format(logs[key]) for key, form in shown.items() if logs.get(key) is not None)
+    return ", ".join(
+        form.format(logs[key]) for key, form in shown.items() if key in logs and finite(logs[key]) is not None
+    )
 
 
 def _validation_figures(logs: dict[str, Any]) -> str:

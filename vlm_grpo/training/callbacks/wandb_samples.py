@@ -6,8 +6,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from vlm_grpo.records import ScoredGroup
-from vlm_grpo.runlog import sample_group
 from vlm_grpo.runlog.episodes import transcript
+from vlm_grpo.runlog.samples import sample_group
 from vlm_grpo.runlog.thumbnails import open_thumbnail
 
 TABLES_PER_RUN = 50  # of training rollouts: wandb keeps every table, each as an artifact
