@@ -20,7 +20,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.workloads import ModelSize, Workload
 from tests import tiny
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
-from vlm_grpo.engines.base import LocalLockstep
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.function import FunctionEngine
 from vlm_grpo.engines.hf.sampler import Sampler
 
@@ -83,7 +83,7 @@ class Contestant:
         if self.stock:
             fixed: Any = patch.object(self.trainer, "rollout_func", self.fixed_rollouts)
         else:
-            engine = LocalLockstep(FunctionEngine(lambda prompts: self.fixed_rollouts(prompts, self.trainer)))
+            engine = Driver(FunctionEngine(lambda prompts: self.fixed_rollouts(prompts, self.trainer)))
             fixed = patch.object(self.trainer, "engine", engine)
         with quiet(), fixed:
             self.trainer.train()

@@ -11,7 +11,7 @@ from tests import tiny
 from tests.toy_rewards import varied
 from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import LocalLockstep
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.errors import RewardError
 from vlm_grpo.evaluation import ValidationSet
@@ -27,7 +27,7 @@ def run(folder, reward=varied, batch_prompts=1, seed=0, n=2):
     return validate(
         ValidationSet("five", Examples(rows), n, 0.7, 0.9),
         family=family,
-        engine=LocalLockstep(TransformersEngine(tiny.load(folder), family)),
+        engine=Driver(TransformersEngine(tiny.load(folder), family)),
         score=lambda rollouts: scorer.score(rollouts, family.decode(rollouts), "original", 4),
         sampling=Sampling(n=8, max_tokens=4, stop_ids=(), temperature=0),
         ranks=Ranks(60),

@@ -3,7 +3,7 @@ from PIL import Image
 
 from tests import tiny
 from vlm_grpo.data import Examples
-from vlm_grpo.engines.base import LocalLockstep
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.evaluation import Policy, ValidationSet, evaluate
 from vlm_grpo.evaluation.findings import describe
@@ -28,7 +28,7 @@ def measure():
         engine = Scripted(model, family)
         engine.replies = replies
         vset = ValidationSet("set", Examples(rows), n, 1.0, 1.0)
-        result = evaluate(Policy(model, family, 32, engine=LocalLockstep(engine)), vset, [reward])
+        result = evaluate(Policy(model, family, 32, engine=Driver(engine)), vset, [reward])
         return result, describe(vset, result)
 
     return measure

@@ -35,8 +35,10 @@ def test_with_sampling_masks_the_gradient_equals_stocks(tiny_model, tmp_path, sh
         return made
 
     ours, stock = trainer("ours", share_prompt=share_prompt), trainer("stock", stock=True)
-    finish, generate = ours.engine.finish, stock._generate
-    ours.engine.finish = lambda: [replace(g, completions=list(map(with_support, g.completions))) for g in finish()]
+    collect, generate = ours.engine.collect, stock._generate
+    ours.engine.collect = lambda tickets: [
+        replace(g, completions=list(map(with_support, g.completions))) for g in collect(tickets)
+    ]
 
     def generate_with_masks(*arguments):
         found = list(generate(*arguments))

@@ -231,8 +231,8 @@ def test_repeated_non_finite_gradients_stop_the_run_with_a_checkpoint(tiny_model
 
 def test_a_rollout_from_the_wrong_weights_stops_the_run_with_a_checkpoint(tiny_model, tmp_path):
     trainer = make_trainer(tiny_model("text"), tmp_path, max_steps=5, keywords=SAMPLED)
-    collect = trainer.engine.finish
-    trainer.engine.finish = lambda: [replace(rollout, version=min(rollout.version, 1)) for rollout in collect()]
+    collect = trainer.engine.collect
+    trainer.engine.collect = lambda tickets: [replace(g, version=min(g.version, 1)) for g in collect(tickets)]
     with pytest.raises(EngineError, match="weights of step 1, but was given those of step 2"):
         trainer.train()
     assert (tmp_path / "checkpoint-2" / "optimizer.pt").exists()

@@ -9,11 +9,11 @@ from peft import PeftModel
 from torch import nn
 
 from vlm_grpo.data.media_counts import most_images, most_videos
-from vlm_grpo.engines.base import Engine, LocalLockstep, Lockstep
+from vlm_grpo.engines.base import Engine
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.hf.engine import TransformersEngine
+from vlm_grpo.engines.vllm.engine import VLLMEngine
 from vlm_grpo.engines.vllm.fleet import Fleet
-from vlm_grpo.engines.vllm.flow import VLLMFlow
-from vlm_grpo.engines.vllm.lockstep import VLLMLockstep
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.families import Family
 
@@ -49,13 +49,11 @@ def build_engine(
     whole_model: Callable[[], AbstractContextManager] = nullcontext,
     frozen_tower: bool = False,
     share_prompt: bool = True,
-) -> Lockstep:
+) -> Driver:
     """vLLM on `fleet`, or with none the model itself, which a rank can call alone inside `whole_model()`."""
     wrap = tools.wrap if tools else None
-    if fleet and (wrap or fleet.settings.runs_ahead):
-        return VLLMFlow(fleet.settings, family, model, fleet.ranks, version, fleet, wrap=wrap)
     if fleet:
-        return VLLMLockstep(fleet.settings, family, model, fleet.ranks, version, fleet)
+        return Driver(VLLMEngine(fleet, family, model, version), wrap=wrap)
     policy = model.get_base_model() if isinstance(model, PeftModel) else model
     engine = TransformersEngine(policy, family, frozen_tower=frozen_tower, share_prompt=share_prompt)
-    return LocalLockstep(engine, whole_model, wrap)
+    return Driver(engine, whole_model, wrap)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import Lockstep
 from vlm_grpo.engines.build import build_engine
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.evaluation.sets import ValidationSet
 from vlm_grpo.evaluation.validation import Validation, validate
@@ -28,7 +28,7 @@ class Policy:
         family: Family,
         max_completion_length: int,
         batch_prompts: int = 16,
-        engine: Lockstep | None = None,
+        engine: Driver | None = None,
         *,
         tools: Any = None,
         environment_factory: Any = None,

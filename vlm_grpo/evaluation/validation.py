@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import Lockstep
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.evaluation.intervals import Estimate, difference, estimate
 from vlm_grpo.evaluation.metrics import MarkedGroup, RowResult, summarise
 from vlm_grpo.evaluation.outcomes import Outcome
@@ -40,7 +40,7 @@ def validate(
     vset: ValidationSet,
     *,
     family: Family,
-    engine: Lockstep,
+    engine: Driver,
     score: Callable[[list[Group]], list[ScoredGroup]],
     sampling: Sampling,
     ranks: Ranks,

@@ -18,7 +18,7 @@ from itertools import islice
 from statistics import fmean
 
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import Lockstep
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.errors import EngineError
 from vlm_grpo.grpo.feed import PendingRow, PromptFeed
 from vlm_grpo.grpo.meter import Meter
@@ -40,7 +40,7 @@ class RolloutQueue:
     """Every rank makes the same calls. `step` is the number of updates made so far, and so the weights' version."""
 
     feed: PromptFeed
-    engine: Lockstep
+    engine: Driver
     sampling: Sampling
     score: Callable[[Sequence[Group]], list[ScoredGroup]]
     meter: Meter

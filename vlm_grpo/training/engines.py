@@ -14,8 +14,8 @@ from transformers import PreTrainedModel, ProcessorMixin
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.data.media_counts import most_videos
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import LocalLockstep, Lockstep
 from vlm_grpo.engines.build import build_engine, sized
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.function import FunctionEngine
 from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.devices import check_vllm
@@ -73,10 +73,10 @@ class EngineBuilder:
         whole_model: Callable[[], AbstractContextManager],
         frozen_tower: bool,
         version: Callable[[], int],
-    ) -> Lockstep:
+    ) -> Driver:
         """`model` may have an adapter. Inside `whole_model()` a rank can call it alone."""
         if self.rollout_func is not None:
-            return LocalLockstep(FunctionEngine(self.rollout_func), self.ranks.together)
+            return Driver(FunctionEngine(self.rollout_func), self.ranks.together)
         if self.args.use_vllm and self._fleet is None:
             self._fleet = Fleet(self._settings(family, model.dtype), self.ranks)
         return build_engine(

@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerState
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.base import Lockstep
+from vlm_grpo.engines.driver import Driver
 from vlm_grpo.errors import ConfigError, VLMGRPOError
 from vlm_grpo.evaluation.controls import ConstantAnswer, shuffled_images
 from vlm_grpo.evaluation.metrics import RowResult
@@ -33,7 +33,7 @@ class Validator(TrainerCallback):
     args: VLMGRPOConfig
     ranks: Ranks
     family: Family
-    engine: Lockstep
+    engine: Driver
     sampling: Sampling  # training's
     sets: Mapping[ValidationSet, Scorer]  # the run's own
     score: Callable[[Scorer, Sequence[Group], Callable[..., None]], list[ScoredGroup]]

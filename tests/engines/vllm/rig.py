@@ -16,8 +16,9 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.vllm.flow import VLLMFlow
-from vlm_grpo.engines.vllm.lockstep import VLLMLockstep
+from vlm_grpo.engines.driver import Driver
+from vlm_grpo.engines.vllm.engine import VLLMEngine
+from vlm_grpo.engines.vllm.fleet import Fleet
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.families import load_family
 from vlm_grpo.records import Sampling
@@ -40,7 +41,8 @@ class Rig:
         self.bidirectional_images = False  # in the oracle; vLLM's CPU attention is always causal
         self.family = load_family(model.config, processor, max_pixels=max_pixels)
         self.settings = VLLMSettings(**{"max_model_length": 512, "bucket_mb": 0.1, "log_dir": log_dir, **settings})
-        self.engine = VLLMLockstep(self.settings, self.family, model, Ranks(), lambda: self.version)
+        self.fleet = Fleet(self.settings, Ranks())
+        self.engine = Driver(VLLMEngine(self.fleet, self.family, model, lambda: self.version))
         self.prompts = [self.family.encode(example) for example in tiny.mixed_examples(self.family.has_tower)]
         self.sampling = Sampling(2, 6, self.family.stop_ids(None), self.family.banned_ids, temperature=0.7)
 
@@ -54,7 +56,7 @@ class Rig:
 
     def sync(self):
         """Sync, and return the names of the tensors that were sent."""
-        with patch.object(self.engine.fleet, "send_bucket", wraps=self.engine.fleet.send_bucket) as send_bucket:
+        with patch.object(self.fleet, "send_bucket", wraps=self.fleet.send_bucket) as send_bucket:
             self.engine.publish(self.version)
         self.bytes_sent = sum(call.args[0].size for call in send_bucket.call_args_list)
         return {slot.name for call in send_bucket.call_args_list for slot in call.args[0].slots}
@@ -70,10 +72,10 @@ class Rig:
 
     def flow(self, recompute):
         """The same engine, driven so that it samples between calls."""
-        settings = replace(self.settings, recompute_after_sync=recompute)
-        flow = VLLMFlow(settings, self.family, self.model, Ranks(), lambda: self.version, self.engine.fleet)
-        flow.weights = self.engine.weights
-        return flow
+        engine = VLLMEngine(self.fleet, self.family, self.model, lambda: self.version)
+        engine.settings, engine.flowing = replace(self.settings, recompute_after_sync=recompute), True
+        engine.weights = self.engine.engine.weights
+        return Driver(engine)
 
     def update_in_mid_completion(self, flow, prompts, tokens):
         """Submit completions of that many tokens, and sync once they have a few. Returns the old policy, too."""

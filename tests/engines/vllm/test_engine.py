@@ -98,12 +98,15 @@ def test_no_prompts_give_no_rollouts(rig):
     assert rig.engine.generate([], rig.sampling, []) == []
 
 
-def test_the_engine_draws_while_the_trainer_does_something_else(rig):
-    rig.engine.start(rig.prompts, rig.sampling, range(4))
-    with pytest.raises(EngineError, match="finish it first"):
-        rig.engine.publish(rig.version + 1)
-    wait_until(lambda: len(list(rig.engine.fleet.folders[0].path.glob("group-*"))) == 4)
-    assert rig.gap(rig.engine.finish()) < 1e-4
+def test_the_engine_draws_while_the_trainer_does_something_else_and_keeps_each_batch_apart(rig):
+    alone = drawn_ids(rig.generate())
+    first = rig.engine.submit(rig.prompts, rig.sampling, range(4))
+    wait_until(lambda: len(rig.fleet.folders[0].names("group")) == 4)
+    second, third = (rig.engine.submit(rig.prompts, rig.sampling, range(4)) for _ in range(2))
+    rig.update(), rig.sync()  # which waits for the open batch
+    for tickets in (third, first, second):
+        groups = rig.engine.collect(tickets)
+        assert drawn_ids(groups) == alone and {group.version for group in groups} == {rig.version - 1}
 
 
 @pytest.mark.parametrize("recompute", [True, False])
@@ -123,7 +126,7 @@ def test_a_flowing_engine_hands_back_a_short_group_while_a_long_one_runs(rig):
     flow = rig.flow(recompute=False)
     long = flow.submit(rig.prompts[:1], replace(rig.sampling, max_tokens=300, stop_ids=()), [0])
     flow.collect(flow.submit(rig.prompts[1:2], rig.sampling, [0]))
-    assert not flow.pump.wait(long, 0)
+    assert list(flow.engine.jobs) == long
     assert len(flow.collect(long)[0].completions[0].ids) == 300
     rig.update(), rig.sync()
 
@@ -146,7 +149,7 @@ def test_the_engine_listens_on_loopback_only(rig):
     ],
 )
 def test_a_prompt_that_the_engine_would_read_differently_is_refused(rig, fault, message):
-    prompt, fleet = rig.prompts[0], rig.engine.fleet
+    prompt, fleet = rig.prompts[0], rig.fleet
     request = Request("Row 0", prompt.ids, prompt.engine_ids, prompt.images, rig.sampling, 0)
     fleet.folders[0].put("request", "0.0", replace(request, **fault(prompt)))
     with pytest.raises(Fault, match=message) as raised:
@@ -155,7 +158,7 @@ def test_a_prompt_that_the_engine_would_read_differently_is_refused(rig, fault, 
 
 
 def test_a_sync_is_refused_if_it_is_incomplete_or_holds_a_stranger_or_fails_its_checksum(rig):
-    fleet, weights = rig.engine.fleet, PolicyWeights(rig.model)
+    fleet, weights = rig.fleet, PolicyWeights(rig.model)
     name = "model.language_model.layers.0.self_attn.q_proj.weight"
     tensor = rig.model.get_parameter(name)
     bucket, flat = pack({name: tensor}, weights.dtype)

@@ -47,7 +47,7 @@ def test_qwen2_5_vl_with_merged_adapters_on_parts_of_fused_layers_and_on_a_tied_
 def test_qwen3_vl_wakes_with_the_current_weights_and_no_frozen_one_is_sent_again(tmp_path, monkeypatch, caplog):
     like_a_gpu(monkeypatch)
     rig = Rig(*tiny.build("qwen3_vl"), tmp_path, mode="colocate", sleep=True, max_restarts=0, **WITH_VIDEO)
-    monkeypatch.setattr(rig.engine.fleet, "best_route", lambda device: CUDA_IPC)  # which fails with no GPU
+    monkeypatch.setattr(rig.fleet, "best_route", lambda device: CUDA_IPC)  # which fails with no GPU
     everything = set(rig.model.state_dict())
     with closing(rig.engine):
         assert check_follows_updates(rig) == [everything] * 3
@@ -126,7 +126,7 @@ def test_smolvlm_with_tiles_smaller_than_its_encoder_and_an_adapter_on_it(tmp_pa
 
 def test_smolvlm2_with_tiled_images_falls_back_to_shared_memory_where_nccl_fails(tmp_path, monkeypatch, caplog):
     rig = Rig(*tiny.build("smolvlm2"), tmp_path, max_restarts=0, **WITH_VIDEO)
-    monkeypatch.setattr(rig.engine.fleet, "best_route", lambda device: NCCL)
+    monkeypatch.setattr(rig.fleet, "best_route", lambda device: NCCL)
     monkeypatch.setattr(
         "vlm_grpo.engines.vllm.fleet.NcclSender", lambda workers, device: Mock(port=None, send=lambda flat: None)
     )

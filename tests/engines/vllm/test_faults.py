@@ -31,20 +31,20 @@ def test_a_long_rollout_is_no_stall_and_a_frozen_engine_is_replaced_with_the_cur
         rig.sync()
 
         # Slowed to a crawl for longer than the timeout, but never without progress for that long.
-        rig.engine.start(rig.prompts, replace(rig.sampling, max_tokens=600, stop_ids=()), range(4))
+        tickets = rig.engine.submit(rig.prompts, replace(rig.sampling, max_tokens=600, stop_ids=()), range(4))
         crawl = threading.Thread(target=interrupt, args=(engine, 6))
         crawl.start()
         started = time.monotonic()
-        rig.engine.finish()
+        rig.engine.collect(tickets)
         assert time.monotonic() - started > 4 and engine_processes() == [engine]
         crawl.join()
 
         engine.suspend()
-        rig.engine.start(rig.prompts, rig.sampling, range(4))
+        tickets = rig.engine.submit(rig.prompts, rig.sampling, range(4))
         # The trainer moves on, as it does with overlap, and to weights whose completions we know.
         rig.model.load_state_dict(first_weights)
         rig.version += 1
-        rollouts = rig.engine.finish()
+        rollouts = rig.engine.collect(tickets)
         assert "made no progress for 4 s" in caplog.text and not is_alive(engine)
         assert rollouts[0].version == 2 and drawn_ids(rollouts) == before and rig.gap(rollouts) < 1e-4
 
@@ -53,7 +53,7 @@ def interrupt(process, times):
     for _ in range(times):
         process.suspend()
         time.sleep(1)
-        process.checkpoints.resume()
+        process.resume()
         time.sleep(0.05)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests import tiny
-from vlm_grpo.engines.vllm.engine import VLLMEngine
+from vlm_grpo.engines.vllm.mailbox import Mailbox
 from vlm_grpo.engines.vllm.messages import Folder
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.records import Sampling
@@ -30,20 +30,20 @@ def requests(folders):
 
 @pytest.mark.parametrize(("flowing", "wanted"), [(True, [1, 4]), (False, [3, 2])])
 def test_groups_go_by_the_load_from_all_ranks_or_in_lockstep_by_turns(folders, prompts, flowing, wanted):
-    engine = VLLMEngine(0, flowing)
+    engine = Mailbox(0, flowing)
     engine.connect(folders)
     folders[0].work().running = 3
     for prompt in prompts:
         engine.submit(prompt, SAMPLING, 0)
-    assert requests(folders) == wanted
+    assert engine.poll() == {} and requests(folders) == wanted
 
 
 def test_later_turns_follow_their_prompt_and_new_engines_get_the_open_jobs(folders, prompts, tmp_path):
-    engine = VLLMEngine(0, flowing=True)
+    engine = Mailbox(0, flowing=True)
     engine.connect(folders)
     for _ in range(3):
         engine.submit(replace(prompts[0]), SAMPLING, 0)
-    assert requests(folders) == [3, 0]
+    assert engine.poll() == {} and requests(folders) == [3, 0]
     engine.connect([])
     engine.submit(prompts[1], SAMPLING, 0)
     engine.connect([Folder(tmp_path)])

@@ -23,10 +23,11 @@ class WeightSync:
         self._view = EngineView()
         self._trained: set[str] = set()  # as of the last sync
 
-    def publish(self, version: int) -> None:
+    def publish(self, version: int) -> bool:
+        """Returns whether the engines needed it."""
         states = self.fleet.ranks.gather((self.held, bool(self.fleet.folders), self.fleet.blueprint))
         if all(held == version for held, _, _ in states):
-            return
+            return False
         self.wake()
         if not all(connected for _, connected, _ in states):
             self.held, blueprint = None, Blueprint.of(self.model, self.family, self.settings)
@@ -39,6 +40,7 @@ class WeightSync:
             self.fleet.connect(weights.device, self.route)
         self._send(version)
         self.held = version
+        return True
 
     def sleep(self) -> None:
         """Free a colocated engine's GPU memory. Frozen weights wait in host memory, so that none is sent again."""
