@@ -126,7 +126,7 @@ def test_skip_bad_rows_after_an_error_in_mid_run_trains_on_each_other_row_once(
         settings += flags(reward_funcs=f"{__name__}:recording", num_generations=2, max_completion_length=2)
         settings += flags(per_device_train_batch_size=4, num_train_epochs=1)
     else:
-        settings += flags(per_device_train_batch_size=2, num_train_epochs=1)
+        settings += flags(per_device_train_batch_size=2, num_train_epochs=1, question_template="")
         collate = Collator.__call__
         monkeypatch.setattr(Collator, "__call__", lambda self, rows: (collate(self, rows), note(rows))[0])
 

@@ -133,7 +133,7 @@ def test_a_signal_cuts_sfts_validation_short_and_a_resume_makes_it_up(tiny_model
         output_dir=tmp_path / "o",
     )
     command += flags(max_steps=2, eval_steps=1, eval_on_start=False, resume_from_checkpoint="auto", use_cpu=True)
-    command += flags(per_device_train_batch_size=2, per_device_eval_batch_size=1)
+    command += flags(per_device_train_batch_size=2, per_device_eval_batch_size=1, question_template="")
 
     def signalling(self, examples):
         if len(examples) == 1:  # a batch of validation

@@ -187,6 +187,7 @@ def test_an_adapter_on_a_tied_head_or_embedding_is_exported_exactly(tmp_path, op
 @pytest.mark.slow
 def test_train_and_sft_go_on_training_an_adapter(saved, adapter, capsys):
     usual = flags(model_name_or_path="adapter", dataset_name=write_rows(Path()), max_steps=2, learning_rate=1e-6)
+    usual += flags(question_template="")
     grpo = [*usual, *flags(reward_funcs="tests.toy_rewards:varied", max_completion_length=4, beta=0.1)]
     assert main(["train", *grpo, "--output_dir", "grpo"]) == main(["sft", *usual, "--output_dir", "sft"]) == 0
     assert logged("grpo/checkpoint-2", "kl")[0] == 0

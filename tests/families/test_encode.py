@@ -140,3 +140,11 @@ def test_answer_tags_that_are_special_tokens_are_asked_for_and_decoded(tiny_mode
 def test_a_family_says_where_its_box_convention_is_unknown(tiny_model):
     found = [family_from_pretrained(tiny_model(kind)).box_convention for kind in ("llava", "qwen3_vl")]
     assert found == [None, "thousandths"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM has this attention on a GPU")
+def test_gemma_with_images_is_refused_on_vllms_cpu_build(tiny_model):
+    family = family_from_pretrained(tiny_model("gemma3"))
+    family.check_vllm_images(0, 0)
+    with pytest.raises(ConfigError, match="two-way attention.*--use_vllm false"):
+        family.check_vllm_images(1, 0)

@@ -80,7 +80,7 @@ def test_a_recorded_conversation_has_the_tokens_of_the_live_one(kind, template, 
     group = play(family, [turns], [look])
     (live,) = group.completions
     assert len(live.media) == 3 and live.ending == "answer"
-    schemas = family.template.with_tools.__self__.rules.kind_of(group.example).schemas
+    schemas = family.template.with_tools(group.example).keywords["tools"]
     example = replace(group.example, episode=conversation(live), columns={"tools": schemas})
     recorded = Recordings(family, SimpleNamespace()).completion(example, [family.tokenizer.eos_token_id])
     assert (recorded.ids, recorded.loss_mask) == (live.ids, live.loss_mask)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.launching import flags
+from tests.launching import flags, write_rows
 from vlm_grpo.cli import main
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.rewards import zoom_reward
@@ -62,8 +62,8 @@ def test_the_zoom_reward_needs_a_tool(of, reward):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "eval"])
-def test_a_command_refuses_the_zoom_reward_before_it_opens_the_model(command, tmp_path, capsys):
-    given = flags(model_name_or_path=tmp_path, dataset_name=tmp_path, output_dir=tmp_path / "out")
+def test_a_command_refuses_the_zoom_reward_with_no_tool(command, tiny_model, tmp_path, capsys):
+    given = flags(model_name_or_path=tiny_model(), dataset_name=write_rows(tmp_path), output_dir=tmp_path / "out")
     assert main([command, *given, "--reward_funcs", "accuracy", "zoom"]) == 1
     assert "always 0 with no tools" in capsys.readouterr().err
 
@@ -78,7 +78,7 @@ def test_a_command_refuses_the_zoom_reward_before_it_opens_the_model(command, tm
         ({"tools": ["own.py:bare"]}, "`bare` cannot be described.*no docstring"),
         ({"tools": ["own.py:add"] * 2}, "Two tools are named add"),
         ({"environment": ["own.py:NoReset"]}, "NoReset has no `reset`"),
-        ({"environment": ["own.py:add"]}, "add needs the argument `a`.*goes in --tools"),
+        ({"environment": ["own.py:add"]}, "add is missing a required argument: 'a'.*goes in --tools"),
         ({"tool_call_format": "hermes", "max_tool_images": 8}, "tool_call_format=hermes has no effect"),
         ({"environment": ["zoom", "own.py:Game"]}, "Give each a name"),
         ({"tools": ["zoom"], "tool_timeout": float("nan")}, "tool_timeout=nan"),

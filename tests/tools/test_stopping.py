@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.evaluation.parrot import parrot
-from tests.launching import ROOT, flags, launch, write_rows
+from tests.launching import ROOT, flags, launch, write_held_out, write_rows
 from tests.tools.scripted import call
 from vlm_grpo.cli import main
 from vlm_grpo.tools import workers
@@ -57,7 +57,9 @@ def command(folder, validates, **changes):
     settings += flags(environment=f"{__name__}:Troubled", reward_funcs=f"{__name__}:marking", num_generations=2)
     settings += flags(per_device_train_batch_size=2, max_tool_calling_iterations=1, tool_timeout=0)
     if validates:
-        settings += flags(eval_dataset_name=rows, eval_steps=1, eval_on_start=False, accuracy_reward="Troubled")
+        settings += flags(
+            eval_dataset_name=write_held_out(rows), eval_steps=1, eval_on_start=False, accuracy_reward="Troubled"
+        )
     return ["train", *settings, *flags(**changes)]
 
 

@@ -13,6 +13,7 @@ from vlm_grpo.data.rows import Row
 from vlm_grpo.data.video_sampling import VideoSampling
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import HARMLESS, RESCORES, SCREENS, at_least, flag
+from vlm_grpo.markers import ANSWER, THINK
 from vlm_grpo.records import Example, Message
 
 SLOT = "{question}"
@@ -121,6 +122,8 @@ def _choices(row: Row) -> list[str]:
 
 def row_turns(row: Row, options: str = "") -> list[Message] | str:
     """The row's prompt before any instructions, with its images and videos placed."""
+    if isinstance(row.prompt, list) and (words := row.worked_answer or "").endswith((THINK, ANSWER)):
+        return [*row.prompt, {"role": "assistant", "content": [text_part(words)]}]  # a file's turn that gives no answer
     if row.prompt is not None:
         return row.prompt
     turns = [*row.history, {"role": "user", "content": row.problem + options}]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from vlm_grpo.families.base import Family, no_video
 from vlm_grpo.families.gemma import Gemma3, Gemma4
 from vlm_grpo.families.glm import GLM4V
@@ -13,6 +15,7 @@ from vlm_grpo.families.pretrained import load_config, load_processor
 from vlm_grpo.families.qwen_video import Qwen2VL, Qwen3VL, Qwen25VL
 from vlm_grpo.families.smolvlm import SmolVLM
 from vlm_grpo.families.smolvlm_video import SmolVLM2
+from vlm_grpo.families.template import Processor
 
 __all__ = ["Family", "family_from_pretrained", "load_family"]
 
@@ -30,19 +33,19 @@ VISION_FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def shares_prompt(model_config: Any) -> bool:
+def shares_prompt(model_config: PreTrainedConfig) -> bool:
     """Whether a group can share its prompt, for a caller that has no processor."""
     is_known = not hasattr(model_config, "vision_config") or model_config.model_type in VISION_FAMILIES
     return is_known and why_not_packable(model_config.get_text_config()) is None
 
 
-def check_takes_video(model_config: Any) -> None:
+def check_takes_video(model_config: PreTrainedConfig) -> None:
     """Refuse rows with videos from the config alone, so before any weight is loaded."""
     if not VISION_FAMILIES.get(model_config.model_type, Family).takes_video:
         raise no_video(model_config, "The data has videos")
 
 
-def load_family(model_config: Any, processor: Any, **limits: Any) -> Family:
+def load_family(model_config: PreTrainedConfig, processor: Processor, **limits: Any) -> Family:
     """The family of a model. `limits` are the keywords of `Family`."""
     if not hasattr(processor, "image_processor"):
         return Family(model_config, processor, **limits)

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import BatchFeature, GenerationConfig, PreTrainedConfig
 
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.families.layers import Layer, layers_of, why_not_packable
-from vlm_grpo.families.template import SEAM, Template
+from vlm_grpo.families.prompting import prompt_text
+from vlm_grpo.families.template import SEAM, Processor, Template
 from vlm_grpo.records import Example, Group, Media, Prompt, Span
 
 FILLER = -1  # the row number of a prompt that only keeps the ranks in step
@@ -22,7 +25,7 @@ BOX_CONVENTIONS = {"qwen2_5_vl": "resized", "gemma4": "thousandths_yx"} | dict.f
 )
 
 
-def no_video(config: Any, subject: str) -> DataError:
+def no_video(config: PreTrainedConfig, subject: str) -> DataError:
     return DataError(
         f"{subject}, but video is not supported for {config.model_type}. "
         "Choose a Qwen vision model or SmolVLM2, or give the frames as images."
@@ -42,8 +45,8 @@ class Family:
 
     def __init__(
         self,
-        config: Any,
-        processor: Any,
+        config: PreTrainedConfig,
+        processor: Processor,
         *,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
@@ -75,7 +78,8 @@ class Family:
             raise no_video(self.config, f"{example.origin} has a video")
         self.check_sees(example, example.images, "it has images")
         text = self._prompt_text(example)
-        engine_ids = self.template.tokenize(text, add_special_tokens=isinstance(example.prompt, str))
+        lacks_start = isinstance(example.prompt, str) and not text.startswith(self.tokenizer.bos_token or "\0")
+        engine_ids = self.template.tokenize(text, add_special_tokens=lacks_start)
         if not engine_ids:
             raise DataError(f"{example.origin}: the prompt is empty. Give it a question, or remove the row.")
         if sizes := [image.size for image in example.images]:
@@ -100,22 +104,20 @@ class Family:
 
     def vision_of(self, example: Example, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         """A reply's `vision` again, from its images as they were resized."""
-        if not images:
-            return {}
-        text = self.template.render([{"role": "user", "content": [{"type": "image"}] * len(images)}])
-        return self._expand(example, text, list(images))[1]
+        return self._shown_alone(example, images)[1] if images else {}
 
     def filler(self, with_image: bool) -> Prompt:
         """A tiny prompt, for a rank that must call the model (and its tower) only because the other ranks do."""
         images = [self._resize(Image.new("RGB", (64, 64), "white"))] if with_image and self.has_tower else []
-        example = Example(FILLER, "The filler", [{"role": "user", "content": [{"type": "image"}]}], images)
-        text = self.template.render(example.prompt) if images else ""
-        ids, vision = self._expand(example, text, images) if images else ([self.tokenizer.eos_token_id] * 2, {})
-        return Prompt(
-            ids, [], vision, example=example, text=text, engine_ids=ids, positions=self._positions(ids, vision)
-        )
+        example = Example(FILLER, "The filler", [], images)
+        ids, vision = self._shown_alone(example, images) if images else ([self.tokenizer.eos_token_id] * 2, {})
+        return Prompt(ids, [], vision, example=example, text="", engine_ids=ids, positions=self._positions(ids, vision))
 
-    def stop_ids(self, generation_config: Any) -> tuple[int, ...]:
+    def _shown_alone(self, example: Example, images: Sequence[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
+        text = self.template.render([{"role": "user", "content": [{"type": "image"}] * len(images)}])
+        return self._expand(example, text, list(images))
+
+    def stop_ids(self, generation_config: GenerationConfig) -> tuple[int, ...]:
         declared = getattr(generation_config, "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         return tuple(dict.fromkeys(token for token in ids if token is not None))
@@ -142,7 +144,7 @@ class Family:
             )
 
     def _prompt_text(self, example: Example) -> str:
-        text = self.template.prompt_text(example)
+        text = prompt_text(self.template, example)
         self.check_not_huge(example, text, "the prompt")
         return text
 
@@ -163,6 +165,8 @@ class Family:
                 f"A row {'and its tools can have' if from_tools else 'has'} {images} images, and vLLM gives this "
                 "model other tokens than Transformers does for a row with more than one. Pass --use_vllm false."
             )
+        if images and self.whole_image_kinds and not torch.cuda.is_available():
+            raise ConfigError("On a CPU, vLLM lacks this model's two-way attention in images. Pass --use_vllm false.")
 
     # ---- model inputs
 
@@ -244,7 +248,7 @@ class Family:
         """The tower's output, [levels, image tokens, width]."""
         raise NotImplementedError
 
-    def _tower_output(self, features: Tensor) -> Any:
+    def _tower_output(self, features: Tensor) -> SimpleNamespace:
         """`image_features` in the form that the model takes as `mm_encoder_outputs`."""
         raise NotImplementedError
 
@@ -263,7 +267,7 @@ class Family:
         """The ids with each placeholder expanded, and the tower's inputs."""
         raise NotImplementedError
 
-    def _expanded_ids(self, example: Example, text: str, processed: Any, count: int) -> list[int]:
+    def _expanded_ids(self, example: Example, text: str, processed: BatchFeature, count: int) -> list[int]:
         first, *rest = text.split(self.processor.image_token)
         if len(rest) != count:
             raise DataError(

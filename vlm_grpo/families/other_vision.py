@@ -24,8 +24,7 @@ class OtherVision(ScaledVision):
         tokens, count = 0, FEW_IMAGES
         while count < len(sizes) and self.max_prompt_length and tokens <= self.max_prompt_length:
             blanks = [Image.new("RGB", self._target_size(*size)) for size in sizes[:count]]
-            turns = [{"role": "user", "content": [{"type": "image"}] * count}]
-            ids = self._expand(Example(-1, "The blanks", turns), self.template.render(turns), blanks)[0]
+            ids = self._shown_alone(Example(-1, "The blanks", []), blanks)[0]
             tokens, count = sum(token in self.banned_ids for token in ids), 2 * count
         return tokens
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from PIL import Image
@@ -13,6 +12,7 @@ from qwen_vl_utils.vision_process import MAX_RATIO, smart_resize
 from torch import Tensor, nn
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as vision_ops
+from transformers import PreTrainedModel, ProcessorMixin
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Family
@@ -25,15 +25,15 @@ class QwenVL(Family):
     has_tower = takes_features = tower_takes_segments = True
     frames = 1  # how many times the processor's limits count an image's pixels
 
-    def tower(self, model: nn.Module) -> list[nn.Module]:
-        return [model.get_encoder("image")]  # type: ignore[operator]
+    def tower(self, model: PreTrainedModel) -> list[nn.Module]:
+        return [model.get_encoder("image")]
 
-    def image_features(self, model: Any, span: Span) -> Tensor:
+    def image_features(self, model: PreTrainedModel, span: Span) -> Tensor:
         output = model.get_image_features(**self.image_inputs([span], model.device), return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat(level) for level in levels])
 
-    def _tower_output(self, features: Tensor) -> Any:
+    def _tower_output(self, features: Tensor) -> SimpleNamespace:
         return SimpleNamespace(pooler_output=(features[0],), deepstack_features=[(level,) for level in features[1:]])
 
     def position_ids(self, positions: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class QwenVL(Family):
         self.config.save_pretrained(folder)
         self._engine_processor().save_pretrained(folder)
 
-    def _engine_processor(self) -> Any:
+    def _engine_processor(self) -> ProcessorMixin:
         # The images come resized, and a second resize is not always the identity, so leave it no reason to act.
         processor = copy.copy(self.processor)
         processor.image_processor = copy.deepcopy(processor.image_processor)

@@ -7,12 +7,13 @@ video goes in as an image with a longer time axis. The tower then runs once per 
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from transformers import ProcessorMixin
 from transformers.video_utils import VideoMetadata
 
 from vlm_grpo.clips import Clip
@@ -34,7 +35,7 @@ class Qwen2VL(VideoFamily, QwenVL):
     def model_ids(self, input_ids: Tensor) -> Tensor:
         return input_ids.masked_fill(input_ids == self.config.video_token_id, self.config.image_token_id)
 
-    def _engine_processor(self) -> Any:
+    def _engine_processor(self) -> ProcessorMixin:
         processor = super()._engine_processor()
         processor.video_processor = copy.deepcopy(processor.video_processor)
         vars(processor.video_processor).update(AS_GIVEN)

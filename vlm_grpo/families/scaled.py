@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Family
 from vlm_grpo.records import Example, Span
@@ -22,7 +23,7 @@ class ScaledVision(Family):
     processor_options: dict[str, Any] = {}  # what the whole processor would pass to the image processor
     splits_features = False  # the model wants one tensor of features per image, not one for all
 
-    def tower(self, model: Any) -> list[nn.Module]:
+    def tower(self, model: PreTrainedModel) -> list[nn.Module]:
         """All that stands beside the language model: the encoder, the projector, and any weight of their own."""
         decoder, head = model.get_decoder(), model.get_output_embeddings()
         parent = next(module for module in model.modules() if decoder in module.children())
@@ -30,11 +31,11 @@ class ScaledVision(Family):
         beside = [module for module in parent.children() if module not in (decoder, head)]
         return [*beside, nn.ParameterList(loose)] if loose else beside
 
-    def image_features(self, model: Any, span: Span) -> Tensor:
+    def image_features(self, model: PreTrainedModel, span: Span) -> Tensor:
         output = model.base_model.get_image_features(**self.image_inputs([span], model.device), return_dict=True)
         return torch.cat(list(output.pooler_output))[None]
 
-    def _tower_output(self, features: Tensor) -> Any:
+    def _tower_output(self, features: Tensor) -> SimpleNamespace:
         return SimpleNamespace(pooler_output=(features[0],) if self.splits_features else features)
 
     def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:

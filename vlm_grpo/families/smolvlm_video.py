@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.video_utils import VideoMetadata
 
 from vlm_grpo.clips import WHOLE_IMAGES, Clip
 from vlm_grpo.families.smolvlm import SmolVLM
+from vlm_grpo.families.template import Processor
 from vlm_grpo.families.video import ClipPlan, VideoFamily, even_metadata
 from vlm_grpo.records import Example
 
@@ -23,7 +25,7 @@ class SmolVLM2(VideoFamily, SmolVLM):
     engine_takes_frames = True
     text_placeholders = ("<video>",)
 
-    def __init__(self, config: Any, processor: Any, **limits: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, processor: Processor, **limits: Any) -> None:
         super().__init__(config, processor, **limits)
         # With none of these, the processor puts its own in the wrong place, and warns of that for every row.
         self.template.options = {"processor_kwargs": {"fps": None}} | self.template.options

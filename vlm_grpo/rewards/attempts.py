@@ -9,6 +9,9 @@ from typing import Any
 from vlm_grpo.data.layouts.golds import as_value, is_blank
 from vlm_grpo.data.layouts.options import KIND, options_in, parse_options
 from vlm_grpo.errors import DataError
+from vlm_grpo.markers import is_thinking, opening_of
+
+_OPEN_ANSWER = re.compile(r"<answer>(?!.*</answer>)|\\boxed\{(?![^}]*\})|\Z", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,8 +19,9 @@ class Attempt:
     """One completion, with the columns of its row."""
 
     text: str
-    in_think: bool  # the prompt ends with `<think>`
+    in_think: bool  # the prompt has left a think block open
     columns: dict[str, Any]
+    opening: str = ""  # what the prompt has written of the turn before `text`, from its first tag on
 
 
 def split_attempts(completions: list[Any], keywords: dict[str, Any]) -> list[Attempt]:
@@ -32,8 +36,8 @@ def split_attempts(completions: list[Any], keywords: dict[str, Any]) -> list[Att
         key = (text, was_parsed, *row)
         if key not in known:
             columns = keywords | {name: each[at] for name, each in lists.items()}
-            prompt = columns.get("rendered_prompt") or columns.get("prompts") or columns.get("prompt")
-            known[key] = Attempt(text, _opens_think(prompt) and not was_parsed, columns)
+            opening, begun = ("", "") if was_parsed else _opening(columns)
+            known[key] = Attempt(begun + text, is_thinking(opening), columns, opening)
         attempts.append(known[key])
     return attempts
 
@@ -89,6 +93,11 @@ def _content(turn: dict[str, Any]) -> str:
     return "" if content is None else str(content)
 
 
-def _opens_think(prompt: Any) -> bool:
-    turn = _last_turn(prompt)
-    return turn.get("role") == "assistant" and _content(turn).rstrip().endswith("<think>")
+def _opening(columns: dict[str, Any]) -> tuple[str, str]:
+    """The prompt's part of the turn, cut before an answer that it leaves open. A closed one earns the model nothing."""
+    prompt = columns.get("prompts") or columns.get("prompt")
+    last = _last_turn(prompt)
+    written = _content(last) if last.get("role") == "assistant" else ""
+    opening = opening_of(str(columns.get("rendered_prompt") or written), written if isinstance(prompt, list) else "")
+    cut = next(_OPEN_ANSWER.finditer(opening)).start()
+    return opening[:cut], opening[cut:]

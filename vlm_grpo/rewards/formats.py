@@ -3,6 +3,7 @@
 import re
 
 from vlm_grpo.errors import RewardError
+from vlm_grpo.markers import ANSWER, BOXES, END_THINK, THINK, with_think_tags
 from vlm_grpo.rewards.attempts import Attempt
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
@@ -37,7 +38,11 @@ def overlong_penalty(attempt: Attempt) -> float:
 
 
 def _whole_text(attempt: Attempt) -> str:
-    return "<think>" + attempt.text if attempt.in_think else attempt.text
+    """A think block that the chat template has closed counts as written, and a family's own box as answer tags."""
+    opening = f"{THINK}-{attempt.opening}" if attempt.opening.startswith(END_THINK) else attempt.opening
+    thought, closed, said = with_think_tags(opening + attempt.text).rpartition(END_THINK)
+    is_boxed = ANSWER not in said and any(all(said.count(mark) == 1 for mark in pair) for pair in BOXES.values())
+    return thought + closed + (f"{ANSWER}{said}</answer>" if is_boxed else said)
 
 
 def _has_blocks(attempt: Attempt, names: tuple[str, ...]) -> float:

@@ -10,13 +10,14 @@ from contextlib import suppress
 from functools import cached_property
 from os.path import commonprefix
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
 from vlm_grpo.data.layouts.chat import text_part
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.families.template import Template
+from vlm_grpo.families.template import MARK, QUESTION, Template
+from vlm_grpo.markers import THINK, is_thinking, opening_of
 from vlm_grpo.records import Message
 from vlm_grpo.tools.environments import Schema
 from vlm_grpo.tools.results import joined, parts_of
@@ -25,9 +26,7 @@ from vlm_grpo.tools.values import plain
 Schemas = Sequence[Schema]
 ResponseTemplate = dict[str, Any]  # how Transformers parses a turn
 
-# A made-up exchange. What the template writes after a call is found by rendering it with and without the results.
-MARK = "zq7marker"
-QUESTION: Message = {"role": "user", "content": "?"}
+# What the template writes after a call is found by rendering a made-up exchange with and without the results.
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 PROBE = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": PARAMETERS}}
 PROBE_RESULT: Message = {"role": "tool", "name": "probe_tool", "content": "."}
@@ -62,6 +61,12 @@ class Dialect(ABC):
     @abstractmethod
     def _parse(self, ids: list[int], tools: Schemas, is_first: bool) -> Message: ...
 
+    def for_prompt(self, prompt: list[Message] | str) -> Self:
+        """Every turn of an episode is written as its prompt is, with thinking on or off."""
+        dialect = copy.copy(self)
+        dialect.template = self.template.for_prompt(prompt)
+        return dialect
+
     def read(self, ids: list[int], tools: Schemas, is_first: bool) -> Message:
         """A turn as a message of plain values. As in TRL, one with a malformed call is just text."""
         with suppress(*UNREADABLE):
@@ -89,10 +94,12 @@ class Dialect(ABC):
         """What a turn follows, with nothing of a real episode in it."""
         return [QUESTION] if is_first else _exchange([PROBE_RESULT])
 
-    @cached_property
-    def _prefixes(self) -> dict[bool, str]:
+    def prefix(self, is_first: bool) -> str:
         """The parser must see what the template has begun, such as <think>. It must not see what a tool wrote."""
-        return {is_first: self.render(self.context(is_first)) for is_first in (True, False)}
+        return self.render(self.context(is_first))
+
+    def begins_thinking(self, is_first: bool) -> bool:
+        return is_thinking(opening_of(self.prefix(is_first)))
 
     def _as_text(self, result: Message) -> Message:
         name, *parts = self.template.as_text([text_part(result["name"]), *parts_of(result)])
@@ -110,7 +117,7 @@ class Native(Dialect):
         return self.template.render(list(messages), add_generation_prompt, **({"tools": list(tools)} if tools else {}))
 
     def _parse(self, ids: list[int], tools: Schemas, is_first: bool) -> Message:
-        return self._parse_text(self.template.tokenizer.decode(ids), self._prefixes[is_first], tools)
+        return self._parse_text(self.template.tokenizer.decode(ids), self.prefix(is_first), tools)
 
     def _parse_text(self, text: str, prefix: str, tools: Schemas) -> Message:
         tokenizer = self.template.tokenizer
@@ -160,7 +167,7 @@ class Hermes(Dialect):
 
     def _parse(self, ids: list[int], tools: Schemas, is_first: bool) -> Message:
         """A call that the model only thinks about is not made."""
-        begun = "<think>" * self._prefixes[is_first].rstrip().endswith("<think>")
+        begun = THINK * self.begins_thinking(is_first)
         text = begun + self.template.decode(ids)
         written = [match["call"] for match in THOUGHT_OR_CALL.finditer(text) if match["call"] is not None]
         calls = [{"type": "function", "function": json.loads(call)} for call in written]
@@ -219,7 +226,7 @@ def _response_templates(template: Template) -> Iterator[ResponseTemplate]:
 
     if own := getattr(template.tokenizer, "response_template", None):
         yield own
-    found: Any = SimpleNamespace(chat_template=template.options.get("chat_template", template.processor.chat_template))
+    found = SimpleNamespace(chat_template=template.chat_template)
     with suppress(ValueError):
         yield known.add_response_schema(found).response_template
     yield from (known.qwen3_template, known.qwen3_5_template, known.gemma4_template, known.glm4moe_template)

@@ -61,11 +61,14 @@ class Kind:
 
     async def probe(self) -> None:
         """Build the first environment, to learn its tools."""
-        if self._factory and (needed := _required_arguments(self._factory)):
+        try:
+            with suppress(ValueError):  # a class written in C
+                inspect.signature(self._factory or object).bind()
+        except TypeError as error:
             raise ConfigError(
-                f"The environment {getattr(self._factory, '__name__', 'factory')} needs the argument `{needed[0]}`, "
-                "and is built with none. Give it a default. A function that the model should call goes in --tools."
-            )
+                f"The environment {getattr(self._factory, '__name__', 'factory')} is {error}. It is built with none, "
+                "so give that a default. A function that the model should call goes in --tools."
+            ) from None
         seat = await self.take(0)
         self.type, self.zooms = type(seat.environment), isinstance(seat.environment, Zoom)
         if self._factory and not callable(getattr(seat.environment, "reset", None)):
@@ -120,15 +123,6 @@ def with_row(reset: Tool, row: dict[str, object]) -> Call:
     parameters = inspect.signature(reset).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return partial(reset, **{name: value for name, value in row.items() if takes_all or name in parameters})
-
-
-def _required_arguments(factory: Call) -> list[str]:
-    try:
-        parameters = inspect.signature(factory).parameters.values()
-    except ValueError:  # a class written in C
-        return []
-    is_named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return [each.name for each in is_named if each.default is each.empty]
 
 
 def _schema(tool: Tool) -> Schema:

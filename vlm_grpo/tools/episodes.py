@@ -15,6 +15,7 @@ from vlm_grpo.data.lazy_images import LazyImage
 from vlm_grpo.engines.base import Job
 from vlm_grpo.errors import Stopped
 from vlm_grpo.families import Family
+from vlm_grpo.markers import THINK
 from vlm_grpo.records import Completion, Ending, Example, Group, Message, Prompt, Sampling, Span, ToolCall, Turn
 from vlm_grpo.terminal import printable
 from vlm_grpo.tools.dialects import Dialect
@@ -78,6 +79,7 @@ class Episode:
     def __init__(self, rules: Rules, job: Job, member: int) -> None:
         self.rules, self.job, self.member = rules, job, member
         self.example, self.flags, self.kind = job.prompt.example, rules.flags, rules.kind_of(job.prompt.example)
+        self.dialect = rules.dialect.for_prompt(self.example.prompt)
         self.turns: list[Turn] = []
         self.messages: list[Message] = []
         self.versions: list[int] = []  # of the weights, for each turn so far
@@ -137,13 +139,18 @@ class Episode:
     async def _take_turn(self, sampled: Completion) -> Ending | None:
         """Record a turn, and answer its calls. None if the episode goes on."""
         (turn,), rules, template = sampled.turns, self.rules, self.rules.family.template
-        message = rules.dialect.read(turn.ids, self.kind.schemas, is_first=not self.messages)
+        message = self.dialect.read(turn.ids, self.kind.schemas, is_first=not self.messages)
         if rules.placeholder_id in turn.ids:  # Gemma 3 can write one, and vLLM would put the next image there
             message = {"role": "assistant", "content": template.decode(turn.ids)}
         calls = [call["function"] for call in message.get("tool_calls") or ()]
         # Some models write a call with tokens that `decode` leaves out.
         written = turn.ids if sampled.truncated else turn.ids[:-1]
-        turn = replace(turn, text=template.tokenizer.decode(written) if calls else template.decode(turn.ids))
+        text = template.tokenizer.decode(written) if calls else template.decode(turn.ids)
+        # Rewards take the first turn's opening for the last's, and Gemma 4 opens a thought only after a result.
+        is_begun = (
+            bool(self.messages) and self.dialect.begins_thinking(False) and not self.dialect.begins_thinking(True)
+        )
+        turn = replace(turn, text=THINK * is_begun + text)
         self.turns.append(turn)
         self.messages.append(message)
         self.room -= len(turn.ids)
@@ -166,7 +173,7 @@ class Episode:
         text, stop_ids, reply = "".join(result.text for result in results), self.job.sampling.stop_ids, None
         if not await asyncio.to_thread(rules.family.template.is_far_over, text, self.room):
             reply = await asyncio.to_thread(
-                reply_span, rules.family, rules.dialect, self.example, names, results, stop_ids
+                reply_span, rules.family, self.dialect, self.example, names, results, stop_ids
             )
         if reply is None or len(reply.ids) >= self.room:
             size = f"{len(reply.ids):,} tokens" if reply else f"{len(text):,} characters"

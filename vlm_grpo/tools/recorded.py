@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from os.path import commonprefix
 
+from vlm_grpo.data.layouts.chat import marked_text, text_part
 from vlm_grpo.data.layouts.tool_turns import without_nulls
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
+from vlm_grpo.families.prompting import continuation
+from vlm_grpo.families.template import Offer
+from vlm_grpo.markers import END_THINK, THINK, opening_of
 from vlm_grpo.records import Completion, Example, Message, Turn
 from vlm_grpo.tools.dialects import UNREADABLE, Dialect, Schemas, choose_dialect
 from vlm_grpo.tools.environments import ToolError
@@ -24,7 +28,7 @@ class Recordings:
         self.family, self.toolbox = family, Toolbox.of(flags)
         self.toolbox.attach(family)
         if not self.toolbox:
-            family.template.with_tools = self._prompt_text
+            family.template.with_tools = self._offer
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -42,6 +46,7 @@ class Recordings:
                 "alternate, with the assistant first and last."
             )
         turns: list[Turn] = []
+        dialect = self.dialect.for_prompt(example.prompt)
         for (message,), answers in zip(runs[::2], [*runs[1::2], []], strict=True):
             names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
             if answers and len(answers) != len(names):
@@ -49,46 +54,44 @@ class Recordings:
                     f"{example.origin}: a turn has {len(names)} tool call(s) and {len(answers)} result(s). Give one "
                     "result for each entry of `tool_calls`."
                 )
-            ids = self._turn_ids(example, message, not turns, stop_ids)
+            ids = _turn_ids(dialect, example, message, not turns, stop_ids)
             try:
                 results = [ToolResult.of(parts_of(answer), f"{example.origin}: a tool") for answer in answers]
-                reply = reply_span(self.family, self.dialect, example, names, results, stop_ids) if answers else None
+                reply = reply_span(self.family, dialect, example, names, results, stop_ids) if answers else None
             except ToolError as error:
                 raise DataError(str(error)) from error
             turns.append(Turn(ids, None, reply))
         return Completion(turns, truncated=False)
 
-    def _turn_ids(self, example: Example, message: Message, is_first: bool, stop_ids: Collection[int]) -> list[int]:
-        """What the model writes after the generation prompt, up to the token that it stops on."""
-        template, context = self.family.template, self.dialect.context(is_first)
-        # To a template, an empty text part counts as content, and it would write a line break after it.
-        message = message | {"content": [part for part in parts_of(message) if part.get("text") != ""]}
-        if any(part["type"] != "text" for part in message["content"]):
-            raise DataError(f"{example.origin}: an assistant's turn has an image. Move it to a tool's turn.")
-        thought = (message.get("reasoning_content") or "").strip()
-        before = self.dialect.render(context)
-        after = self.dialect.render([*context, message], add_generation_prompt=False)
-        if thought and after == self.dialect.render([*context, message | {"reasoning_content": ""}], (), False):
-            message["content"] = [{"type": "text", "text": f"<think>{thought}</think>\n"}, *message["content"]]
-            after = self.dialect.render([*context, message], add_generation_prompt=False)
-        if after.startswith(before):
-            ids = template.tokenize(after[len(before) :].rstrip())
-        elif thought:
-            raise DataError(
-                f"{example.origin}: a turn has reasoning, and the chat template turns thinking off. Pass "
-                """--chat_template_kwargs '{"enable_thinking": true}'."""
-            )
-        else:  # the generation prompt has begun something that a finished turn does not show
-            ids = template.tokenize(after.rstrip())
-            ids = ids[len(commonprefix([template.tokenize(before), ids])) :]  # type: ignore[type-var]
-        if ids and (ids[-1] in stop_ids or ids[-1] in template.tokenizer.all_special_ids):
-            return ids
-        return [*ids, template.tokenizer.eos_token_id]
+    def _offer(self, example: Example) -> Offer | None:
+        schemas = [] if isinstance(example.prompt, str) else _own_tools(example)
+        return partial(self.dialect.for_prompt(example.prompt).render, tools=schemas) if schemas else None
 
-    def _prompt_text(self, example: Example) -> str:
-        if isinstance(example.prompt, str) or not (schemas := _own_tools(example)):
-            return self.family.template.render(example.prompt)
-        return self.dialect.render(example.prompt, schemas)
+
+def _turn_ids(
+    dialect: Dialect, example: Example, message: Message, is_first: bool, stop_ids: Collection[int]
+) -> list[int]:
+    """What the model writes after the generation prompt, up to the token that it stops on."""
+    template, context, before = dialect.template, dialect.context(is_first), dialect.prefix(is_first)
+    # To a template, an empty text part counts as content, and it would write a line break after it.
+    message = message | {"content": [part for part in parts_of(message) if part.get("text") != ""]}
+    if any(part["type"] != "text" for part in message["content"]):
+        raise DataError(f"{example.origin}: an assistant's turn has an image. Move it to a tool's turn.")
+    thought = (message.get("reasoning_content") or "").strip()
+    after = dialect.render([*context, message], add_generation_prompt=False)
+    if thought and after == dialect.render([*context, message | {"reasoning_content": ""}], (), False):
+        message["content"] = [text_part(f"{THINK}{thought}{END_THINK}\n"), *message["content"]]
+        after = dialect.render([*context, message], add_generation_prompt=False)
+    if after.startswith(before):
+        ids = template.tokenize(after[len(before) :].rstrip())
+    else:  # the generation prompt has opened or closed a think block that a finished turn does not show
+        has_thought = bool(thought) or END_THINK in marked_text(message)
+        lead = continuation(template, example, opening_of(before), THINK * has_thought)
+        ids = template.tokenize(after.rstrip())
+        ids = template.tokenize(lead) + ids[len(commonprefix([template.tokenize(before), ids])) :]  # type: ignore[type-var]
+    if ids and (ids[-1] in stop_ids or ids[-1] in template.tokenizer.all_special_ids):
+        return ids
+    return [*ids, template.tokenizer.eos_token_id]
 
 
 def _own_tools(example: Example) -> Schemas:

@@ -6,6 +6,7 @@ from os.path import commonprefix
 
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
+from vlm_grpo.families.prompting import prompt_text
 from vlm_grpo.records import Example, Message, Prompt, Span
 from vlm_grpo.tools.dialects import Dialect
 from vlm_grpo.tools.environments import ToolError
@@ -53,7 +54,7 @@ def open_group(family: Family, prompt: Prompt, observations: Sequence[ToolResult
             return prompt, []
         prompt = family.encode(_observed(family, example, observations[0]))
         return replace(prompt, example=example, observed=True, observation=observations[0].text), []
-    texts = [template.prompt_text(_observed(family, example, each)) for each in (None, *observations)]
+    texts = [prompt_text(template, _observed(family, example, each)) for each in (None, *observations)]
     start = template.after_special_tokens(commonprefix(texts))  # so the row's images are not prepared again
     own = template.tokenize(texts[0][start:])
     spans = [

@@ -22,6 +22,7 @@ from vlm_grpo.tools.zoom import Zoom, name_coordinates
 if TYPE_CHECKING:
     from vlm_grpo.engines.base import Engine
     from vlm_grpo.families import Family
+    from vlm_grpo.families.template import Offer
     from vlm_grpo.tools.episodes import Rules
 
 
@@ -124,7 +125,7 @@ class Toolbox:
             context_length=context_length or family.context_length,
             slots=asyncio.Semaphore(self.flags.tool_concurrency),
         )
-        family.template.with_tools = self._prompt_text
+        family.template.with_tools = self._offer
 
     def wrap(self, engine: Engine) -> Engine:
         """The engine that plays whole episodes with `engine`. Call `attach` first."""
@@ -134,19 +135,14 @@ class Toolbox:
 
         return EpisodeEngine(engine, self.rules)
 
-    def _prompt_text(self, example: Example) -> str:
-        if isinstance(example.prompt, str):
-            raise DataError(
-                f"{example.origin}: the prompt is a plain string, and tools need the chat template. Give it as a list "
-                'of turns, such as [{"role": "user", "content": "..."}].'
-            )
+    def _offer(self, example: Example) -> Offer:
         kind, written = self._kind_of(example), example.columns.get("box_convention")
         if kind.zooms and written and written != (asked := self.rules.family.box_convention):
             raise DataError(
                 f"{example.origin}: its boxes are in `{written}` coordinates, and `zoom` asks for `{asked}`. Pass "
                 f"--box_convention {written}, to `sft` and `train` alike."
             )
-        return self.rules.dialect.render(example.prompt, kind.schemas)
+        return partial(self.rules.dialect.for_prompt(example.prompt).render, tools=kind.schemas)
 
     def _kind_of(self, example: Example) -> Kind:
         name = None if None in self._kinds else example.columns.get("environment")

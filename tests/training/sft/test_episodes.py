@@ -42,7 +42,7 @@ def recorded(folder):
     return row, messages({"image": picture}, {"image": crop})
 
 
-def test_the_loss_is_the_models_own_on_the_assistants_turns_of_the_whole_conversation(tmp_path, caplog):
+def test_the_loss_is_the_models_own_on_the_assistants_turns_of_the_whole_conversation(tmp_path):
     folder, (row, messages) = save_with_tools("qwen3_vl", tmp_path / "model"), recorded(tmp_path)
     trainer = build_trainer([*flags(folder, tmp_path, [row]), *TOOL])
     processor, labels = trainer.processing_class, trainer.data_collator([trainer.train_dataset[0]])["labels"]
@@ -52,7 +52,6 @@ def test_the_loss_is_the_models_own_on_the_assistants_turns_of_the_whole_convers
     with torch.no_grad():
         wanted = tiny.load(folder)(**whole, labels=labels[:, : whole["input_ids"].size(1)]).loss.item()
     assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
-    assert "no worked answer" not in caplog.text
 
 
 def test_an_episode_over_max_length_is_refused_with_its_tool_tokens_counted(tiny_model, tmp_path, capsys):

@@ -10,6 +10,7 @@ from tests.launching import launch, logged, write_held_out
 from vlm_grpo.cli import main
 from vlm_grpo.cli.flags import parse_flags
 from vlm_grpo.data import worked_answer
+from vlm_grpo.data.prompts import DEFAULT_TEMPLATE
 from vlm_grpo.errors import TrainingError
 from vlm_grpo.families import family_from_pretrained, load_family
 from vlm_grpo.runlog import read_events
@@ -65,7 +66,7 @@ def weights(folder):
     return tiny.load(folder).state_dict()
 
 
-@pytest.mark.parametrize("kind", tiny.FAMILIES)
+@pytest.mark.parametrize("kind", ["qwen3_vl", "smolvlm", "text"])
 def test_the_loss_is_the_mean_over_answer_and_stop_tokens_of_rows_scored_alone(flags, tiny_model, kind):
     trainer = build_trainer(flags(kind, per_device_train_batch_size=2, gradient_accumulation_steps=2))
     family, model, logps = family_from_pretrained(tiny_model(kind)), tiny.load(tiny_model(kind)), []
@@ -168,6 +169,7 @@ def test_a_resumed_run_ends_where_the_whole_one_does(flags, tmp_path, capsys):
     ("changes", "message"),
     [
         ({"packing": True}, "packing=True is not supported"),
+        ({"save_on_each_node": True}, "all machines must share output_dir"),
         ({"completion_only_loss": False}, "always on the worked answer"),
         ({"max_length": 20}, "over max_length=20"),
         ({"max_prompt_length": 20}, "over max_prompt_length=20"),
@@ -197,13 +199,15 @@ def test_a_row_with_no_answer_is_named_at_the_start_or_dropped(flags, tmp_path, 
     assert len(build_trainer([*argv, "--skip_bad_rows"]).train_dataset) == 1
 
 
-def test_bare_golds_are_trained_on_with_a_warning(flags, tmp_path, caplog):
+def test_a_row_with_no_reasoning_is_refused_at_the_start_and_the_remedy_works(flags, tmp_path, capsys):
     rows = tmp_path / "bare.jsonl"
-    rows.write_text('{"problem": "1 + 1", "solution": "2"}\n')
-    trainer = build_trainer(flags("text", dataset_name=rows))
-    labels = trainer.data_collator([trainer.train_dataset[0]])["labels"]
-    assert trainer.processing_class.decode(labels[labels != -100]) == "2<|im_end|>"
-    assert "1 of 1 rows have no worked answer" in caplog.text
+    rows.write_text('{"problem": "1", "solution": "1", "cot": "One."}\n{"problem": "1 + 1", "solution": "2"}\n')
+    assert main(["sft", *flags("text", dataset_name=rows, question_template=DEFAULT_TEMPLATE)]) == 1
+    said = capsys.readouterr().err
+    assert "bare.jsonl, line 2: the prompt asks for" in said and not (tmp_path / "out").exists()
+    trainer = build_trainer(flags("text", dataset_name=rows, question_template=said.split("'")[-2]))
+    labels = trainer.data_collator([trainer.train_dataset[1]])["labels"]
+    assert trainer.processing_class.decode(labels[labels != -100]) == "<answer>2</answer><|im_end|>"
 
 
 def test_the_best_checkpoint_can_be_the_one_that_is_saved(flags, tmp_path):

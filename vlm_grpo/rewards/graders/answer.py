@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from vlm_grpo.markers import with_boxed, with_think_tags
 from vlm_grpo.rewards.graders.math.units import is_unit
 
 MAX_ANSWER = 4000  # characters; anything longer is an essay or an attack
@@ -33,7 +34,7 @@ class Answer:
 
 def locate_answer(completion: str, in_think: bool = False) -> Answer | None:
     """`in_think` says that the chat template wrote the opening `<think>`."""
-    visible = outside_think(completion, in_think)
+    visible = with_boxed(outside_think(completion, in_think))
     if "<answer>" in visible:
         return _from_blocks(visible)
     if boxes := _boxes(visible):
@@ -55,7 +56,7 @@ def find_answer(text: str) -> str | None:
 
 def last_boxed(completion: str) -> Answer | None:
     """The content of the last box, wherever it stands."""
-    boxes = _boxes(completion)
+    boxes = _boxes(completion := with_boxed(completion))
     text = completion[boxes[-1][1] : boxes[-1][2]].strip() if boxes else ""
     return Answer((text,)) if 0 < len(text) <= MAX_ANSWER else None
 
@@ -98,7 +99,7 @@ def unstyle(text: str, pad: str = "") -> str:
 
 
 def outside_think(text: str, inside: bool) -> str:
-    pieces = _THINK.split(text)
+    pieces = _THINK.split(with_think_tags(text))
     inside = inside or pieces[1:2] == ["</think>"]  # a first tag that closes: the template opened the block
     kept = []
     for piece in pieces:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from vlm_grpo.markers import with_boxed
 from vlm_grpo.rewards.graders.answer import Answer, gold_text, last_boxed, locate_answer, outside_think
 
 MAX_VERBATIM = 100_000  # characters: a page of OCR, or a long list of boxes
@@ -13,10 +14,9 @@ def verbatim_answer(completion: str, in_think: bool = False) -> Answer | None:
     """The `<answer>` block, or else the last box, or else all that stands outside `<think>`."""
     text = outside_think(completion, in_think).strip()
     pieces = re.split(r"(</?answer>)", text)
-    if bare := len(pieces) == 1:
-        if last_boxed(text):
-            return locate_answer(text)
-    else:
+    if ((bare := len(pieces) == 1) and last_boxed(text)) or with_boxed(text) != text:  # a family's box is never text
+        return locate_answer(text)
+    if not bare:
         blocks = {block.strip() for block in pieces[2::4]}
         if pieces[1::2] != ["<answer>", "</answer>"] * (len(pieces) // 4) or len(blocks) > 1:
             return None

@@ -7,12 +7,12 @@ from typing import Any
 from vlm_grpo.data import worked_answer
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
+from vlm_grpo.families.prompting import continuation
+from vlm_grpo.markers import opening_of, opening_words
 from vlm_grpo.packing.logps import padded_rows
 from vlm_grpo.records import Completion, Example, Prompt, Span, Turn
 from vlm_grpo.tools.recorded import Recordings
-
-THINK = "<think>"
-PROBE = "PROBE-ANSWER"
+from vlm_grpo.training.sft.targets import as_asked, ending_as_asked
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Collator:
         self.family.check_not_huge(example, written, "the answer", "max_length", self.max_length)
         if example.episode:
             assert self.recordings
-            target = self.recordings.completion(example, self.stop_ids)
+            target = self.recordings.completion(ending_as_asked(example), self.stop_ids)
         else:
             target = Completion.of(self._answer(example, prompt), None, truncated=False)
         if self.max_length is not None and len(prompt.ids) + len(target.ids) > self.max_length:
@@ -53,24 +53,14 @@ class Collator:
         return prompt, target
 
     def _answer(self, example: Example, prompt: Prompt) -> list[int]:
-        answer = worked_answer(example)
-        if not answer:
+        answer, words = worked_answer(example), opening_words(example.prompt)
+        if not answer or answer == words:
             raise DataError(
                 f"{example.origin} has no answer to train on. Give it a `worked_answer`, or pass --skip_bad_rows."
             )
-        if prompt.text.rstrip().endswith(THINK):  # the chat template has opened the block already
-            answer = answer.lstrip().removeprefix(THINK).lstrip()
-        gap, stop_id = ("", self.family.tokenizer.eos_token_id) if isinstance(example.prompt, str) else self._turn()
-        template = self.family.template
+        template, eos_id = self.family.template.for_prompt(example.prompt), self.family.tokenizer.eos_token_id
         # Rendering a plain string keeps an image placeholder that the answer spells out from becoming a real one.
-        return [*template.tokenize(template.render(gap + answer)), stop_id]
-
-    def _turn(self) -> tuple[str, int]:
-        """The white space that the chat template puts before an answer (SmolVLM has one), and the token after it."""
-        template, eos_id = self.family.template, self.family.tokenizer.eos_token_id
-        question = {"role": "user", "content": "?"}
-        opening = template.render([question])
-        before, _, after = template.render([question, {"role": "assistant", "content": PROBE}]).partition(PROBE)
-        gap = before.removeprefix(opening)
-        closing = template.tokenize(after)[:1]
-        return gap if gap.isspace() else "", closing[0] if closing and closing[0] in self.stop_ids else eos_id
+        answer = template.render(as_asked(example, answer))
+        answer = continuation(template, example, opening_of(prompt.text, words), answer)
+        closing = [] if isinstance(example.prompt, str) else template.tokenize(template.around_answer[1])[:1]
+        return [*template.tokenize(answer), closing[0] if closing and closing[0] in self.stop_ids else eos_id]

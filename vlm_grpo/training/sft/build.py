@@ -1,6 +1,5 @@
 """From the flags of `vlm-grpo sft` to a trainer, and from the trainer to a folder that `train` can start from."""
 
-import logging
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import merge
 from vlm_grpo.families.pretrained import load_model
+from vlm_grpo.markers import ANSWER, END_THINK
 from vlm_grpo.tools.recorded import Recordings
 from vlm_grpo.training.inputs import RowLoader, model_keywords, open_family
 from vlm_grpo.training.sft.batches import Collator
@@ -23,8 +23,6 @@ from vlm_grpo.training.sft.trainer import VLMSFTTrainer
 
 FLAG_GROUPS = (ModelConfig, DataArguments, VLMSFTConfig)
 ADAPTER = "adapter"
-
-logger = logging.getLogger(__name__)
 
 
 def build_trainer(model: ModelConfig, data: DataArguments, args: VLMSFTConfig) -> VLMSFTTrainer:
@@ -37,28 +35,22 @@ def build_trainer(model: ModelConfig, data: DataArguments, args: VLMSFTConfig) -
     train_set, eval_sets = loader.training_set(), loader.validation_sets()
     with ranks.together():
         for rows in (train_set, *eval_sets.values()):
-            _refuse_unanswered(Examples(rows, args.prompt_style), collator)
-    if ranks.is_main:
-        _warn_of_bare_golds(Examples(train_set))
+            _refuse_unfit_answers(Examples(rows, args.prompt_style), collator)
     with model_keywords(model, args) as keywords:
         trainer = VLMSFTTrainer(args, collator, train_set, eval_sets, **keywords)
     trainer.run_flags = asdict(model) | asdict(data)
     return trainer
 
 
-def _refuse_unanswered(examples: Examples, collator: Collator) -> None:
-    for index, texts in enumerate(zip(examples.column("worked_answer"), examples.column("solution"), strict=True)):
-        if not any(texts):
-            collator.encode(examples[index])
-
-
-def _warn_of_bare_golds(examples: Examples) -> None:
-    targets = [examples.column(name) for name in ("worked_answer", "tool_turns") if name in examples.column_names]
-    if bare := sum(not any(row) for row in zip(*targets, strict=True)):
-        logger.warning(
-            f"{bare:,} of {len(examples):,} rows have no worked answer, so they teach the model to write the bare "
-            "gold, with no reasoning or tags. If that is not meant, add a `worked_answer` column."
-        )
+def _refuse_unfit_answers(examples: Examples, collator: Collator) -> None:
+    """One row stands for all whose answers have the same parts."""
+    names = [name for name in ("solution", "worked_answer", "tool_turns") if name in examples.column_names]
+    firsts: dict[tuple[tuple[bool, ...], ...], int] = {}
+    for index, cells in enumerate(zip(*map(examples.column, names), strict=True)):
+        kind = tuple((bool(cell), END_THINK in str(cell), ANSWER in str(cell)) for cell in cells)
+        firsts.setdefault(kind, index)
+    for index in firsts.values():
+        collator.encode(examples[index])
 
 
 def save_merged(trainer: VLMSFTTrainer) -> None:

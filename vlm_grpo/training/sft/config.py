@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from trl import SFTConfig
 
+from vlm_grpo.config.inherited import rule_of
 from vlm_grpo.config.machine import default_attention, on_this_machine
 from vlm_grpo.config.shared import SFTFlags
 from vlm_grpo.errors import ConfigError
@@ -15,7 +16,7 @@ from vlm_grpo.tools import OfferFlags
 ROWS_STAY_APART = "rows are padded, so that each keeps its own images and positions"
 OUR_READERS = "rows are read and encoded as in `train`, a batch at a time"
 COMPLETION_ONLY = "the loss is always on the worked answer alone, or on an episode's assistant turns"
-FIXED_FLAGS: dict[str, tuple[list[Any], str]] = {  # each with the values that it may have
+FIXED_FLAGS: dict[str, tuple[list[object], str]] = {  # each with the values that it may have
     "packing": ([False], ROWS_STAY_APART),
     "eval_packing": ([None, False], ROWS_STAY_APART),
     "packing_strategy": (["bfd"], ROWS_STAY_APART),
@@ -30,7 +31,10 @@ FIXED_FLAGS: dict[str, tuple[list[Any], str]] = {  # each with the values that i
     "shuffle_dataset": ([False], "rows are shuffled anyway, unless train_sampling_strategy is sequential"),
     "train_sampling_strategy": (["random", "sequential"], "a row's length is not known until it is encoded"),
     "chat_template_path": ([None], "give both commands the template in chat_template_kwargs"),
+    "fsdp": ([None, False, ""], "models are sharded with DeepSpeed (launch/accelerate_zero3.yaml)"),
 }
+for name in ("parallelism_config", "enable_jit_checkpoint", "save_on_each_node"):  # as in `train`
+    FIXED_FLAGS[name] = [None, False], str(rule_of(name).unsupported)
 
 
 @dataclass
