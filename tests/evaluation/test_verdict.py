@@ -19,6 +19,8 @@ COUNT = {"problem": "How many bars are there?", "solution": "3"}
         ("accuracy", OPTIONS, "The answer is (A), and not (B).", 0),
         ("accuracy", BARS, "The shortest bar is green.", 1),
         ("accuracy", BARS, "Red is tall. The green bar is the shortest.", 1),
+        ("accuracy", BARS, "The shortest bar is green.\nThe other bars are blue and red.", 1),
+        ("accuracy", BARS, "The shortest bar is red.\nThe next one is green.", 0),
         ("accuracy", BARS, "<answer>green", 1),
         ("accuracy", BARS, "The shortest bar is not green.", 0),
         ("accuracy", BARS, "Either it is red or it is green.", 0),

@@ -11,6 +11,7 @@ from vlm_grpo.rewards.graders.table import GRADERS
 from vlm_grpo.rewards.workers.grading import grade, row_grader
 
 ANSWER_CHARACTERS = 200
+LENIENT = {"mathvista", "mmmu"}  # they would take one of several readings for right by chance
 
 
 class Mark(NamedTuple):
@@ -54,7 +55,7 @@ def prose_accuracy(reward: str | None, attempt: Attempt, strict: float | None) -
     columns = attempt.columns
     if (strict or 0) > 0 or reward in (None, "judge") or columns.get("solution") is None:
         return strict
-    name = str(reward) if reward in GRADERS else "accuracy"
+    name = str(reward) if reward in GRADERS.keys() - LENIENT else "accuracy"
     grader = GRADERS[row_grader(name, columns)]
     marked = last_boxed(attempt.text) if grader.last_box else locate_answer(attempt.text, attempt.in_think)
     if (marked and not marked.bare) or "frame" in grader.takes:  # the graders of boxes read prose themselves

@@ -89,7 +89,7 @@ def gold_doubt(task: Task, columns: dict[str, Any], was_guessed: bool, example: 
     grader, gold = task.grader, task.gold
     if grader in ("detection", "iou_accuracy", "point"):
         return label_doubt(gold, question_text(columns))
-    if grader == "choice":
+    if "choices" in GRADERS[grader].takes:
         return None
     if read_choices(columns):
         return (

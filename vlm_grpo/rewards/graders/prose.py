@@ -20,11 +20,17 @@ def prose_readings(completion: str, question: str, in_think: bool = False) -> li
         return []
     if word := verdict(text):
         return [word]
-    stated = final_statement(text)
-    sentence = undecorate(_SENTENCE_END.split(stated)[0] if stated else sentences[-1])
+    stated, asked = final_statement(text), _words(question)
+    # With no conclusion, the last sentence counts. A short reply may open with its answer, in the question's words.
+    first = sentences[0 if len(sentences) <= 3 else -1]
+    likeliest = max(sentences[-1], first, key=lambda each: len(_words(each) & asked - _FILLER))
+    sentence = undecorate(_SENTENCE_END.split(stated)[0] if stated else likeliest)
     readings = [sentence]
     if not any(pattern.search(sentence) for pattern in (DOUBT, ALTERNATIVES, UNSURE)):
-        asked = _FILLER | set(re.findall(r"\w+", question.lower()))
-        new_words = [word for word in sentence.split() if word.lower().strip(",:") not in asked]
+        new_words = [word for word in sentence.split() if word.lower().strip(",:") not in asked | _FILLER]
         readings += [_COPULA.split(sentence)[-1], " ".join(new_words)]  # "The green bar is the shortest" adds "green"
     return list(dict.fromkeys(filter(None, readings)))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from vlm_grpo.rewards.graders import detection, metrics
+from vlm_grpo.rewards.graders import benchmarks, detection, metrics
 from vlm_grpo.rewards.graders.choice import read_choice
 from vlm_grpo.rewards.graders.coordinates import Frame
 from vlm_grpo.rewards.graders.count import read_count, read_count_gold
@@ -67,6 +67,10 @@ GRADERS = {
     ),
     "anls": _distance(metrics.read_anls, metrics.read_anls, metrics.compare_anls, right_threshold=0.5),
     "relaxed": _metric(_verbatim, _verbatim, metrics.compare_relaxed),
+    "mathvista": _distance(
+        benchmarks.read_mathvista, benchmarks.read_mathvista, benchmarks.compare_mathvista, takes=("choices",)
+    ),
+    "mmmu": _metric(benchmarks.read_mmmu, benchmarks.read_mmmu_gold, benchmarks.compare_mmmu, takes=("choices",)),
     "edit_distance": _distance(_verbatim, _verbatim, metrics.similarity, right_threshold=0.9),
 } | {
     name: _matching(
