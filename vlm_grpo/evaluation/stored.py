@@ -110,7 +110,7 @@ def _add(rows: dict[int, StoredRow], line: dict[str, Any], by: str | None) -> No
     text = line["completion"] if isinstance(line["completion"], str) else line["turns"][-1]["text"]
     if line["version"] < 3:
         line |= _missing_marks(line, Attempt(text, False, columns))
-    known = line["origin"], line["problem"], line["solution"], line.get("fingerprint")
+    known = str(line["origin"]), line["problem"], line["solution"], line.get("fingerprint")
     row = rows.setdefault(line["row"], StoredRow(*known, categories(columns, by) if by else [], "choices" in line))
     row.marks.append(Mark(*(line[key] for key in Mark._fields)))
     row.texts.append(text[-ANSWER_CHARACTERS:])
