@@ -1,6 +1,8 @@
 """Users' text on a terminal, where a raw escape sequence could retitle the window or erase what was printed."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # C0 and C1 controls but tab and newline, the marks that reverse the direction of text, and lone surrogates.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -9,3 +11,18 @@ UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud80
 def printable(text: object) -> str:
     r"""`str(text)` with each control character spelt out, as in `\x1b`. Newlines, tabs and every script are kept."""
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+@contextmanager
+def library_bars(shown: bool) -> Iterator[None]:
+    """Transformers draws a bar on every rank for each load and each save."""
+    from transformers.utils import logging as transformers_logging
+
+    hide = not shown and transformers_logging.is_progress_bar_enabled()
+    if hide:
+        transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            transformers_logging.enable_progress_bar()

@@ -28,6 +28,7 @@ COMMON = {
     "max_completion_length": 12,
     "max_steps": 2,
     "learning_rate": 0.05,
+    "lr_scheduler_type": "linear",
     "optim": "sgd",
     "max_grad_norm": 0.0,
     "shuffle_dataset": False,

@@ -16,7 +16,8 @@ from vlm_grpo.cli import main
 from vlm_grpo.data import Examples, load_rows
 from vlm_grpo.runlog import read_events
 from vlm_grpo.runlog.store import read_snapshots
-from vlm_grpo.sampling import CurriculumSettings, FrontierCurriculum
+from vlm_grpo.sampling.cluster import CurriculumSettings
+from vlm_grpo.sampling.curriculum import FrontierCurriculum
 
 FILES = Path(__file__).parent / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_text())

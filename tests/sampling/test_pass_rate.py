@@ -1,8 +1,8 @@
 import json
 from collections import Counter
 
-from vlm_grpo.sampling import Outcome
 from vlm_grpo.sampling.pass_rate import PassRateSampler
+from vlm_grpo.sampling.sampler import Outcome
 
 RATES = [0.0, 1.0, 0.5]
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vlm_grpo.errors import CheckpointError, DataError
-from vlm_grpo.sampling import UniformSampler
+from vlm_grpo.sampling.uniform import UniformSampler
 
 
 @pytest.mark.parametrize("count", [1, 4, 10, 25])

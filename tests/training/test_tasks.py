@@ -12,8 +12,8 @@ from vlm_grpo.cli import main
 from vlm_grpo.data import PromptStyle
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.runlog import read_events
-from vlm_grpo.sampling import UniformSampler
 from vlm_grpo.sampling.mixture import MixtureSampler
+from vlm_grpo.sampling.uniform import UniformSampler
 
 
 def rows(word, count):

@@ -92,7 +92,8 @@ def identify(
 
 def inherited_flags(checkpoint: Path) -> Settings:
     """A run that is older than a flag goes on as it began, through every later resume."""
-    return read_manifest(checkpoint).get("inherited", version1.INHERITED)
+    older = {} if "show_context" in Identity.of(checkpoint).settings else {"show_context": False}
+    return older | read_manifest(checkpoint).get("inherited", version1.INHERITED)
 
 
 def comparable(flags: Settings, adapter: dict[str, Any] | None) -> Settings:

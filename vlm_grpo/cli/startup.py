@@ -1,16 +1,14 @@
 """The start and the end of `train` and `sft`."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from signal import SIGINT
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
-
 from vlm_grpo.report import REPORT_NAME
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import library_bars, printable
 from vlm_grpo.training.callbacks.stopping import Interrupted
 
 
@@ -31,16 +29,3 @@ def run_and_report(build: Callable[[], Any], save: Callable[[Any], None], args: 
         print(printable(f"{summary}\nReport: {Path(args.output_dir).resolve() / REPORT_NAME}"), file=sys.stderr)
     trainer.ranks.leave_at_exit()
     return 128 + signal if signal else 0  # as a shell would, so that no script takes a stopped run for a finished one
-
-
-@contextmanager
-def library_bars(shown: bool) -> Iterator[None]:
-    """Transformers draws a bar on every rank for each load and each save."""
-    hide = not shown and transformers_logging.is_progress_bar_enabled()
-    if hide:
-        transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if hide:
-            transformers_logging.enable_progress_bar()

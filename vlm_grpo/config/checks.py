@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from vlm_grpo.config.inherited import check_inherited
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import check_flags
-from vlm_grpo.sampling import CurriculumSettings
+from vlm_grpo.sampling.cluster import CurriculumSettings
 
 if TYPE_CHECKING:
     from vlm_grpo.config.grpo import VLMGRPOConfig

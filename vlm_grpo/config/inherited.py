@@ -26,6 +26,7 @@ from vlm_grpo.flags import (
 
 # The first line with a matching pattern counts. A flag that is not here has no check, and makes a resume sample again.
 INHERITED = {
+    "gold_meanings": Rule(on_resume=IGNORED),  # what the data decided, for a later `eval`
     "loss_type": Rule(one_of("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")),
     "scale_rewards": Rule(one_of("group", "batch", "none")),
     "importance_sampling_level": Rule(one_of("token", "sequence")),

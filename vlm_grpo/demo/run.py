@@ -4,13 +4,13 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from vlm_grpo.cli.startup import library_bars
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.data import Examples, PromptStyle, load_rows
 from vlm_grpo.demo.folder import DATA, MODEL
 from vlm_grpo.demo.result import Result
 from vlm_grpo.demo.shapes import write_split
 from vlm_grpo.evaluation import Evaluation, Policy, ValidationSet, evaluate
+from vlm_grpo.terminal import library_bars
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 # With this wording SmolVLM already answers with a bare number, so there is no format to learn, only counting.

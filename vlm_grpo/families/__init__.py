@@ -17,7 +17,7 @@ from vlm_grpo.families.smolvlm import SmolVLM
 from vlm_grpo.families.smolvlm_video import SmolVLM2
 from vlm_grpo.families.template import Processor
 
-__all__ = ["Family", "family_from_pretrained", "load_family"]
+__all__ = ["load_family"]
 
 VISION_FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,

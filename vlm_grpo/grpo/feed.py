@@ -10,7 +10,7 @@ import numpy as np
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.families import Family
 from vlm_grpo.records import Group, Prompt, Rows
-from vlm_grpo.sampling import PromptSampler
+from vlm_grpo.sampling.sampler import PromptSampler
 
 
 @dataclass

@@ -23,7 +23,7 @@ from vlm_grpo.errors import EngineError
 from vlm_grpo.grpo.feed import PendingRow, PromptFeed
 from vlm_grpo.grpo.meter import Meter
 from vlm_grpo.records import Group, Sampling, ScoredGroup
-from vlm_grpo.sampling import Outcome
+from vlm_grpo.sampling.sampler import Outcome
 
 
 @dataclass

@@ -21,6 +21,7 @@ class TaskFacts:
     share: float = 1.0  # of the prompts
     rewards: Mapping[str, float] = field(default_factory=dict)  # their weights, by name
     accuracy_reward: str | None = None
+    golds: Sequence[str] = ()  # which grader reads which reference answers
 
 
 @dataclass(frozen=True, kw_only=True)

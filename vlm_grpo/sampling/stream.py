@@ -10,7 +10,7 @@ from datasets import IterableDataset
 from vlm_grpo.data import PromptStyle, read_example
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example
-from vlm_grpo.sampling import UniformSampler
+from vlm_grpo.sampling.uniform import UniformSampler
 
 
 class Stream:

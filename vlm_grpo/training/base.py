@@ -87,9 +87,13 @@ class ResumableTrainer(Trainer):
                 return super().train(resume and str(resume.checkpoint), trial, ignore_keys_for_eval)
             except Exception as error:
                 self._save_after(error)
+                self.notify("on_failure", error=error)
                 raise
             finally:
                 self.is_in_train = False
+
+    def notify(self, event: str, **facts: Any) -> None:
+        self.callback_handler.notify(event, self.args, self.state, self.control, **facts)
 
     def _begin(self, request: Any) -> None:
         checkpoint, facts = self.checkpoints.find(request), self._run_facts()

@@ -10,12 +10,14 @@ from trl import ModelConfig, get_quantization_config
 
 from vlm_grpo.checkpoints.comparison import check_before_loading
 from vlm_grpo.data import DataArguments, Examples, PromptStyle, drop_bad_rows, load_eval_sets, load_train_set
+from vlm_grpo.data.screening import drop_rows
 from vlm_grpo.data.video_counts import first_of_each_kind
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family, family_from_pretrained
 from vlm_grpo.families.adapters import adapter_config
 from vlm_grpo.records import Example
+from vlm_grpo.rewards import Scorer
 from vlm_grpo.training.continuing import adapter_flags, continued_adapter
 from vlm_grpo.training.defaults import adapter_of
 from vlm_grpo.training.overrides import overridden
@@ -60,6 +62,7 @@ class RowLoader:
     style: PromptStyle
     encode: Callable[[Example], object]
     ranks: Ranks
+    scorer: Scorer | None = None  # whose graders must be able to use each reference answer
 
     def training_set(self) -> Dataset:
         with self.ranks.together():
@@ -73,6 +76,9 @@ class RowLoader:
 
     def _screened(self, rows: Dataset) -> Dataset:
         """Encoding every row is slow, so it is done only to drop some. Else the first of a kind stands for the rest."""
+        if self.scorer and self.data.skip_bad_rows:
+            with self.ranks.together():
+                rows = drop_rows(rows, self.scorer.check_golds(Examples(rows), skip=True).bad)
         if self.data.skip_bad_rows:
             return drop_bad_rows(rows, self.encode, self.style, self.ranks)
         with self.ranks.together():

@@ -19,10 +19,13 @@ from vlm_grpo.records import Example, Group, ScoredGroup
 from vlm_grpo.rewards import RewardFlags, Scorer
 from vlm_grpo.rewards.registry import resolve_rewards
 from vlm_grpo.runlog.facts import TaskFacts
-from vlm_grpo.sampling import CurriculumSettings, FrontierCurriculum, PromptSampler, UniformSampler
+from vlm_grpo.sampling.cluster import CurriculumSettings
+from vlm_grpo.sampling.curriculum import FrontierCurriculum
 from vlm_grpo.sampling.mixture import MixtureSampler
 from vlm_grpo.sampling.pass_rate import PassRateSampler
+from vlm_grpo.sampling.sampler import PromptSampler
 from vlm_grpo.sampling.stream import InOrder, Stream
+from vlm_grpo.sampling.uniform import UniformSampler
 from vlm_grpo.tasks import Mixture, Task, check_names
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.tools.loading import OFF, listed
@@ -50,6 +53,7 @@ class Tasks:
         self.rewards = {task.name: self._rewards_of(task) for task in self.given}
         self.sets = {task.name: self._training_rows(task) for task in self.given}
         self.validation: dict[ValidationSet, Rewards] = {}
+        self._golds: dict[str, list[str]] = {}  # by task, how its reference answers are graded
         self._held_out: dict[str, HeldOut] = {}
 
     def hold_out(self, given: Any, saved: Saved, ranks: Ranks, by_default: bool) -> None:
@@ -103,9 +107,8 @@ class Tasks:
         examples, rewards = {}, []
         for task in _validation_tasks(given):
             like = self._task_of(task.name)
-            examples[task.name] = self._examples(
-                task.examples, task.style or (like is not None and self.sets[like].style)
-            )
+            trained = None if like is None else self.sets[like]
+            examples[task.name] = self._examples(task.examples, task.style or (trained and trained.style), trained)
             own = self._rewards_of(task) if like is None or task.reward_funcs is not None else self.rewards[like]
             rewards.append(own if own.funcs else self._rewards_of(replace(task, reward_funcs=["accuracy"])))
         args = self.args
@@ -114,10 +117,12 @@ class Tasks:
         sets = validation_sets(examples, samples, temperature, args.eval_top_p or args.top_p, sampling)
         return dict(zip(sets, rewards, strict=True))
 
-    def check_references(self) -> None:
+    def check_references(self, box_convention: str | None) -> None:
         for name, rows in self.sets.items():
             if not isinstance(rows, Stream):
-                self.rewards[name].scorer.check_golds(rows)
+                self._golds[name] = self.rewards[name].scorer.check_golds(rows, box_convention).summary()
+        for vset, rewards in self.validation.items():
+            rewards.scorer.check_golds(vset.examples, box_convention)
 
     def sampler(self) -> PromptSampler:
         samplers = {name: self._sampler(rows) for name, rows in self.sets.items()}
@@ -157,6 +162,7 @@ class Tasks:
                 share=task.weight / total,
                 rewards=dict(zip(scorer.funcs, scorer.weights, strict=True)),
                 accuracy_reward=scorer.accuracy_name,
+                golds=self._golds.get(task.name, ()),
             )
             for task, scorer in zip(self.given, scorers, strict=True)
         ]
@@ -213,10 +219,10 @@ class Tasks:
         shuffled = rows.shuffle(seed=args.order_seed) if args.shuffle_dataset else rows
         return Stream(shuffled, args.prompt_style, window=4 * args.prompts_per_rollout)
 
-    def _examples(self, rows: Any, style: Any) -> Examples:
+    def _examples(self, rows: Any, style: Any, trained: Examples | Stream | None = None) -> Examples:
         if isinstance(rows, Examples):
-            return Examples(rows.dataset, style or rows.style)
-        return Examples(rows, style or self.args.prompt_style)
+            rows, style = rows.dataset, style or rows.style
+        return Examples(rows, style or self.args.prompt_style, trained if isinstance(trained, Examples) else None)
 
     def _sampler(self, rows: Examples | Stream) -> PromptSampler:
         args = self.args

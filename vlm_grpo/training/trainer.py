@@ -223,15 +223,11 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         args, tasks = self.args, self.tasks
         with self.ranks.together():  # before an earlier run is overwritten
             if self.rollout_func is None:
-                tasks.check_references()
+                tasks.check_references(self.family.box_convention)
         feed = PromptFeed(tasks.rows, tasks.sampler(), self.family, self.ranks, args.seed, args.dataloader_num_workers)
         self.step = self._build_step(feed)
         with closing(feed), closing(self.engine):
-            try:
-                return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
-            except Exception as error:
-                self.notify("on_failure", error=error)
-                raise
+            return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The whole update, at the last of the Trainer's accumulation steps: how many passes it takes varies."""
@@ -345,9 +341,6 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         for name, value in values.items():
             recorded = self._metrics["train"][name]
             recorded[:] = [max([value, *recorded])] if name == "rollout/version_lag" else [*recorded, value]
-
-    def notify(self, event: str, **facts: Any) -> None:
-        self.callback_handler.notify(event, self.args, self.state, self.control, **facts)
 
     def _log_rollout(self, rollout: Rollout) -> None:
         figures, tokens = rollout_metrics(rollout.groups, self.ranks)

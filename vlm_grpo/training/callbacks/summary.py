@@ -93,6 +93,7 @@ def _trainable(model: nn.Module) -> str:
 def _rewards(task: TaskFacts) -> str:
     text = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for name, weight in task.rewards.items())
     text += f" (accuracy is measured by {task.accuracy_reward})" if task.accuracy_reward else ""
+    text += "".join(f"\n           {line}" for line in task.golds)
     return f"{task.name}, {task.share:.0%} of the prompts: {text}" if task.name else text
 
 
