@@ -4,8 +4,9 @@ import gc
 import io
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +23,7 @@ from tests import tiny
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.function import FunctionEngine
-from vlm_grpo.engines.hf.sampler import Sampler
+from vlm_grpo.engines.hf.sampler import Draw, Row, Sampler
 
 ON_GPU = torch.cuda.is_available()
 
@@ -118,19 +119,32 @@ class Contestant:
         completions = [[(7 * at + n) % 200 for at in range(n - 1)] + [self.eos] for n in self.work.lengths]
         return {"prompt_ids": [self.prompt_ids] * len(prompts), "completion_ids": completions, "logprobs": None}
 
-    def _end_on_time(self, logits: Tensor, rows: Tensor, step: int) -> Tensor:
+    def _end_on_time(self, logits: Tensor, rows: Tensor | list[int], step: int) -> Tensor:
         due = torch.tensor(self.work.lengths, device=logits.device)[rows] == step + 1
         logits[:, self.eos] = torch.where(due, 1e4, -1e4)
         return logits
 
     def _our_lengths(self) -> Any:
-        draw = Sampler.draw
-        return patch.object(Sampler, "draw", lambda own, x, *at: draw(own, self._end_on_time(x, *at), *at))
+        return steering(lambda x, rows: self._end_on_time(x, [row.members[0] for row in rows], len(rows[0].ids)))
 
     def _stock_lengths(self) -> Any:
         steps = iter(range(max(self.work.lengths)))
         ends = LogitsProcessorList([lambda ids, logits: self._end_on_time(logits, torch.arange(len(ids)), next(steps))])
         return patch.object(self.trainer.model, "generate", partial(self.trainer.model.generate, logits_processor=ends))
+
+
+def steering(change: Callable[[Tensor, list[Row]], Tensor]) -> Any:
+    """Within the block, our engine draws from changed logits. `change` gets a row of its own for each completion."""
+    draw = Sampler.draw
+
+    def steered(sampler: Sampler, logits: Tensor, rows: list[Row]) -> list[list[Draw]]:
+        singles = [replace(row, members=[member]) for row in rows for member in row.members]
+        if len(singles) > len(rows):
+            logits = logits[[place for place, row in enumerate(rows) for _ in row.members]]
+        draws = iter(draw(sampler, change(logits, singles), singles))
+        return [[next(draws)[0] for _ in row.members] for row in rows]
+
+    return patch.object(Sampler, "draw", steered)
 
 
 def save_model(size: ModelSize, folder: str) -> None:

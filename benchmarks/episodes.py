@@ -13,11 +13,10 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, LogitsProcessorList
 
-from benchmarks.contestants import Contestant, one_row, quiet
+from benchmarks.contestants import Contestant, one_row, quiet, steering
 from benchmarks.step import fastest_micro_batch, race
 from benchmarks.workloads import EPISODES, MODELS, Workload, arithmetic_ratio
 from tests.training.scripts import TEMPLATES, Script, look, looking, save_with_tools, scripted
-from vlm_grpo.engines.hf.sampler import Sampler
 
 MAX_PIXELS = 2048 * 32 * 32
 SMALLEST = Workload(400, ((96, 64),), 2, 300, crops=((64, 64),) * 2)  # to warm up on, and for testing the benchmark
@@ -73,17 +72,9 @@ class EpisodeContestant(Contestant):
             length += len(after) - len(before)
         return length
 
-    @contextmanager
-    def _ours_forced(self) -> Iterator[None]:
-        draw, turn = Sampler.draw, cache(lambda prompt, row: self.script.next_turn(prompt.ids, row))
-
-        def forced(sampler: Sampler, logits: Tensor, rows: Tensor, steps: Tensor) -> Tensor:
-            pairs = zip(rows.tolist(), steps.tolist(), strict=True)
-            tokens = [turn(sampler.prompts[row], row)[step] for row, step in pairs]
-            return draw(sampler, _favouring(logits, tokens), rows, steps)
-
-        with patch.object(Sampler, "draw", forced):
-            yield
+    def _ours_forced(self) -> Any:
+        turn = cache(lambda prompt, member: self.script.next_turn(prompt.ids, member))
+        return steering(lambda x, rows: _favouring(x, [turn(r.job.prompt, r.members[0])[len(r.ids)] for r in rows]))
 
     @contextmanager
     def _stock_forced(self) -> Iterator[None]:

@@ -102,7 +102,7 @@ def test_the_engine_prefills_each_prompt_once_and_samples_what_generate_does(sav
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
     engine = TransformersEngine(model, family)
     assert_same(engine.sample(prompts, sampling, SEEDS), wanted)
-    sampled = sum(len(completion.ids) for group in wanted for completion in group)
+    sampled = sum(len({tuple(one.ids[:at]) for one in group for at in range(len(one.ids))}) for group in wanted)
     assert sum(tokens) == sum(len(prompt.ids) - 1 for prompt in prompts) + sampled
     assert_same(engine.sample(prompts[2:3], sampling, SEEDS[2:3]), wanted[2:3])  # nothing to prefill
 

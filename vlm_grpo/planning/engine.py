@@ -7,7 +7,8 @@ from math import ceil
 import torch
 from transformers import PreTrainedConfig
 
-from vlm_grpo.engines.hf.engine import MAX_ROWS, PREFILL_TOKENS
+from vlm_grpo.engines.hf.engine import MAX_ROWS
+from vlm_grpo.engines.hf.memory import PREFILL_TOKENS
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.planning.model import ModelSize, model_from_config, size_of
 from vlm_grpo.planning.run import GIB, Run, bytes_of

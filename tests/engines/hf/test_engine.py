@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from tests import tiny
+from vlm_grpo.engines.base import Job
 from vlm_grpo.engines.hf import cache as hf_cache
 from vlm_grpo.engines.hf.engine import TransformersEngine, generate_plainly
-from vlm_grpo.engines.hf.sampler import Sampler
+from vlm_grpo.engines.hf.sampler import Row, Sampler
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.families.layers import Layer
-from vlm_grpo.packing.layout import PackedLayout
 from vlm_grpo.records import Example, Sampling
 
 SEEDS = [1, 2, 3, 4]
@@ -51,13 +51,22 @@ def test_a_completion_does_not_depend_on_the_rest_of_the_batch(tiny_model):
     assert_same(engine.sample(prompts, sampling, SEEDS), [rollout.completions for rollout in alone])
 
 
-def test_a_prompt_is_prefilled_once_and_finished_rows_leave(tiny_model):
-    model, family, prompts, sampling = setup(tiny_model("qwen2_vl"), "qwen2_vl")
-    tokens = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
-    rollouts = TransformersEngine(model, family).sample(prompts, sampling, SEEDS)
-    drawn = sum(len(completion.ids) for rollout in rollouts for completion in rollout.completions)
-    assert sum(tokens) == sum(len(prompt.ids) - 1 for prompt in prompts) + drawn
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_5", "gemma4"])
+def test_equal_beginnings_are_computed_once_and_each_completion_is_drawn_for_itself(tiny_model, kind, monkeypatch):
+    monkeypatch.setattr(hf_cache, "GROWTH", 4)
+    model, family, prompts, _ = setup(tiny_model(kind), kind)
+    banned = tuple(range(3, len(family.tokenizer)))
+    sampling = Sampling(12, 9, (2,), banned, repetition_penalty=1.5)
+    wanted, tokens = generate_plainly(model, family, prompts, sampling, SEEDS), []
+    model.get_decoder().norm.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].size(1)))
+    groups = TransformersEngine(model, family).sample(prompts, sampling, SEEDS)
+    assert_same(groups, wanted)
+    beginnings = {}  # each is one row in one step, and gives each next token one log-prob, to the last bit
+    for number, one in ((number, one) for number, group in enumerate(groups) for one in group.completions):
+        for at, (token, logp) in enumerate(zip(one.ids, one.rollout_logps, strict=True)):
+            assert beginnings.setdefault((number, *one.ids[:at]), {}).setdefault(token, logp) == logp
+    assert sum(tokens) == sum(len(prompt.ids) - 1 for prompt in prompts) + len(beginnings)
+    assert len(beginnings) < 0.7 * sum(len(one.ids) for group in groups for one in group.completions)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -67,8 +76,9 @@ def test_large_attention_scores_lose_nothing_to_half_precision(dtype):
     query, key, value = (torch.randn(9, 1, 64) for _ in range(3))
     query[..., 0] = key[..., 0] = 1024
     query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
-    cache = hf_cache.GroupCache([Layer(None)], [8], 1, 4, torch.device("cpu"))
-    cache.prefill(range(1), PackedLayout((8,), ((),)))(0, query[:8], key[:8], value[:8], 0.125, 0.0)
+    cache = hf_cache.GroupCache([Layer(None)], [8], torch.device("cpu"))
+    cache.shared[0], cache.max_tokens = [part[None, :8].transpose(1, 2) for part in (key.float(), value)], 4
+    cache.seat([0], 1)
     wanted = (query[8].double() @ key[:, 0].double().T * 0.125).softmax(-1) @ value[:, 0].double()
     torch.testing.assert_close(
         cache.decode(0, query[8:], key[8:], value[8:], 0.125, 0.0)[0].double(), wanted, atol=0.03, rtol=0
@@ -78,9 +88,10 @@ def test_large_attention_scores_lose_nothing_to_half_precision(dtype):
 def test_tokens_follow_the_softmax_and_a_banned_one_never_comes():
     sampling = Sampling(20_000, 1, (), banned_ids=(0, 4), temperature=0.5)
     logits = torch.tensor([50.0, 0.0, 0.5, 1.0, 50.0])
-    sampler = Sampler([None], sampling, [0], torch.device("cpu"))
-    sampler.uniforms[:2, 0] = torch.tensor([0.0, 1.0])
-    counts = Counter(sampler.draw(logits.expand(20_000, -1), torch.arange(20_000), 0).tolist())
+    row = Row.of(0, Job(None, sampling, 0))
+    row.uniforms[:2, 0] = 0.0, 1.0
+    [draws] = Sampler(sampling, torch.device("cpu")).draw(logits[None], [row])
+    counts = Counter(token for token, _ in draws)
     assert sorted(counts) == [1, 2, 3]
     assert [counts[n] / 20_000 for n in (1, 2, 3)] == pytest.approx((logits[1:4] * 2).softmax(0).tolist(), abs=0.01)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
+from os.path import commonprefix
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ class Play:
                 self.done.append((job := jobs.pop(ticket), group))
                 due += [(now + delay(job[2]), *entry, 1) for entry in self._answer(job, group)]
             if kept := self.engine.episodes:
-                self.most_seats = max(self.most_seats, len(kept.parked) + len(kept.batch.rows))
+                self.most_seats = max(self.most_seats, len(kept.parked) + kept.batch.members)
             if not due and not jobs:
                 return self
         pytest.fail("the episodes never ended")
@@ -60,7 +61,11 @@ class Play:
             assert_same([group], generate_plainly(self.model, self.family, [prompt], sampling, [seed]))
 
     def tokens_if_each_is_read_once(self):
-        return sum(len(prompt.ids) - 1 for prompt in self.prompts) + sum(len(whole.ids) for _, whole in self.ended)
+        """The first turns of a group share the steps in which they are still equal."""
+        firsts = [[one.ids for one in group.completions] for _, group in self.done if len(group.completions) == 2]
+        shared = sum(1 + len(commonprefix([ids[:-1] for ids in pair])) for pair in firsts)
+        written = sum(len(whole.ids) for _, whole in self.ended)
+        return sum(len(prompt.ids) - 1 for prompt in self.prompts) + written - shared
 
     def _answer(self, job, group):
         base, past = job[0].base, job[0].past
@@ -106,6 +111,13 @@ def test_the_training_pass_finds_the_engines_log_probs_over_all_turns(name, weig
             wanted = torch.tensor([value for _, whole in play.ended for value in whole.rollout_logps])
             torch.testing.assert_close(scores.allowed_logps, wanted, rtol=0, atol=tolerance)
     assert any(whole.media for _, whole in play.ended)
+
+
+def test_episodes_with_the_same_first_turn_go_on_apart():
+    play = Play("qwen3_5")
+    play.sampling = replace(play.sampling, temperature=0, banned_ids=(*range(60, 256), *play.family.banned_ids))
+    assert len(play.run().done) > 10 and play.tokens == play.tokens_if_each_is_read_once()
+    play.assert_as_generate_draws()
 
 
 def test_the_repetition_penalty_counts_earlier_turns():

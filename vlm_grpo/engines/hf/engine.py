@@ -1,25 +1,22 @@
 """The Transformers engine: the policy itself generates, on the ranks that train it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
-from vlm_grpo.engines.base import LocalEngine, Ticket
-from vlm_grpo.engines.hf.cache import GroupCache
+from vlm_grpo.engines.base import Job, LocalEngine, Ticket
+from vlm_grpo.engines.hf.batch import Batch
 from vlm_grpo.engines.hf.episodes import EpisodeDecoder
-from vlm_grpo.engines.hf.memory import PREFILL_TOKENS
-from vlm_grpo.engines.hf.sampler import Sampler
-from vlm_grpo.engines.hf.states import DeltaStates
+from vlm_grpo.engines.hf.memory import CachedState, prefix_of, read
+from vlm_grpo.engines.hf.sampler import Row, Sampler
 from vlm_grpo.families import Family
 from vlm_grpo.packing.attention import ragged_sdpa
-from vlm_grpo.packing.delta_net import own_recurrence
-from vlm_grpo.packing.features import cache_features, lacking_features
-from vlm_grpo.packing.hooks import own_attention
-from vlm_grpo.packing.layout import PackedLayout, Piece, pack, spans_of
+from vlm_grpo.packing.cpu_linear import fast_cpu_linear
 from vlm_grpo.packing.tower import segmented_tower
 from vlm_grpo.records import Completion, Continued, Group, Prompt, Sampling
 
@@ -27,7 +24,9 @@ MAX_ROWS = 256  # completions decoded together
 
 
 class TransformersEngine(LocalEngine):
-    def __init__(self, model: Any, family: Family, *, frozen_tower: bool = False, share_prompt: bool = True) -> None:
+    def __init__(
+        self, model: PreTrainedModel, family: Family, *, frozen_tower: bool = False, share_prompt: bool = True
+    ) -> None:
         super().__init__()
         self.model, self.family, self.frozen_tower = model, family, frozen_tower
         self.shared = share_prompt and not family.why_not_packable()
@@ -55,70 +54,37 @@ class TransformersEngine(LocalEngine):
         self.jobs, self.episodes = {}, None
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Group]:
-        draw = generate_shared if self.shared else generate_plainly
+        jobs = [Job(prompt, sampling, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
         size = max(1, MAX_ROWS // sampling.n)
-        groups: list[list[Completion]] = []
         with self._running():
-            if self.frozen_tower and self.shared:
-                cache_features(self.model, self.family, lacking_features([s for p in prompts for s in p.spans]))
-            for start in range(0, len(prompts), size):
-                batch = slice(start, start + size)
-                groups += draw(self.model, self.family, prompts[batch], sampling, seeds[batch])
+            if self.shared:
+                groups = [each for at in range(0, len(jobs), size) for each in self._decode(jobs[at : at + size])]
+            else:
+                groups = generate_plainly(self.model, self.family, prompts, sampling, seeds)
         return [Group(*pair, self.version) for pair in zip(prompts, groups, strict=True)]
+
+    def _decode(self, jobs: Sequence[Job]) -> list[list[Completion]]:
+        batch, prefixes = Batch(self.model, self.family), [prefix_of(job.prompt, CachedState()) for job in jobs]
+        read(self.model, self.family, prefixes, self.frozen_tower)
+        batch.join([(place, job, prefixes[place].memory, CachedState()) for place, job in enumerate(jobs)])
+        ended: dict[tuple[int, int], Completion] = {}
+        while batch.rows:
+            for row, completion, _ in batch.step():
+                ended |= {(row.ticket, member): replace(completion) for member in row.members}
+        return [[ended[place, member] for member in range(job.sampling.n)] for place, job in enumerate(jobs)]
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        tower = segmented_tower(self.model, self.family) if self.shared else nullcontext()
-        with _evaluating(self.model), torch.no_grad(), ragged_sdpa(), tower:
+        with torch.no_grad(), ragged_sdpa(), fast_cpu_linear(self.model), ExitStack() as stack:
+            if self.shared:
+                stack.enter_context(segmented_tower(self.model, self.family))
+            stack.callback(self.model.train, self.model.training)
+            self.model.eval()
             yield
 
 
-def generate_shared(
-    model: Any, family: Family, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]
-) -> list[list[Completion]]:
-    """Prefill each prompt once, then decode all live completions as one packed row per step."""
-    device = model.device
-    sampler = Sampler(prompts, sampling, seeds, device)
-    layers, prefix_lengths = family.layers(model), [len(prompt.ids) - 1 for prompt in prompts]
-    cache, states = GroupCache(layers, prefix_lengths, sampling.n, sampling.max_tokens, device), DeltaStates(sampling.n)
-    tokens = torch.tensor([prompt.ids[-1] for prompt in prompts], device=device).repeat_interleave(sampling.n)
-    starts = torch.stack([prompt.positions[:, -1] for prompt in prompts], 1).to(device)  # [A, N]
-    _prefill(model, family, prompts, cache, states)
-    with own_attention(model), own_recurrence(layers, states.decode):
-        for step in range(sampling.max_tokens):
-            positions = family.position_ids(starts[:, None, cache.rows // sampling.n] + step)
-            output = model(input_ids=tokens[None], position_ids=positions, attender=cache.decode, use_cache=False)
-            tokens = sampler.draw(output.logits[0], cache.rows, step)
-            places = cache.advance(torch.isin(tokens, sampler.stop_ids))
-            states.keep(places)
-            tokens = tokens[places]
-            if len(tokens) == 0:
-                break
-    return sampler.completions()
-
-
-def _prefill(model: Any, family: Family, prompts: Sequence[Prompt], cache: GroupCache, states: DeltaStates) -> None:
-    size = max(1, PREFILL_TOKENS // max(len(prompt.ids) for prompt in prompts))
-    for start in range(0, len(prompts), size):
-        batch = prompts[start : start + size]
-        pieces = [Piece(prompt, []) for prompt in batch]
-        row, layout = pack(pieces, model.device), PackedLayout.of(pieces, family.whole_image_ids)
-        if not layout.prefix_tokens:
-            states.begin(cache.layers, len(batch))
-            continue
-        with own_attention(model), own_recurrence(cache.layers, states.prefill(layout)):
-            model(
-                input_ids=family.model_ids(row.input_ids),
-                position_ids=family.position_ids(row.positions),
-                **family.image_inputs(spans_of(pieces), model.device),
-                attender=cache.prefill(range(start, start + len(batch)), layout),
-                use_cache=False,
-                logits_to_keep=1,
-            )
-
-
 def generate_plainly(
-    model: Any, family: Family, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]
+    model: PreTrainedModel, family: Family, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]
 ) -> list[list[Completion]]:
     """The slow twin, for models that cannot be packed: `generate` on a copy of the prompt for each completion."""
     config = GenerationConfig(
@@ -132,31 +98,20 @@ def generate_plainly(
     )
     groups = []
     for prompt, seed in zip(prompts, seeds, strict=True):
-        sampler = Sampler([prompt], sampling, [seed], model.device)
+        whole = Row.of(0, Job(prompt, sampling, seed))
+        rows = [whole.fork([member]) for member in whole.members]
         inputs = family.collate([prompt] * sampling.n, [[]] * sampling.n, device=model.device)
         del inputs["labels"]
-        choose = LogitsProcessorList([_forcing(sampler, len(prompt.ids))])
+        choose = LogitsProcessorList([partial(_force, Sampler(sampling, model.device), rows)])
         model.generate(**inputs, generation_config=config, logits_processor=choose)
-        groups += sampler.completions()
+        groups.append([completion for row in rows if (completion := row.completion)])
     return groups
 
 
-def _forcing(sampler: Sampler, prompt_length: int) -> Callable[[Tensor, Tensor], Tensor]:
+def _force(sampler: Sampler, rows: list[Row], input_ids: Tensor, logits: Tensor) -> Tensor:
     """A logits processor that leaves greedy search only the sampler's choice."""
-
-    def force(input_ids: Tensor, logits: Tensor) -> Tensor:
-        rows = torch.arange(len(logits), device=logits.device)
-        tokens = sampler.draw(logits, rows, input_ids.size(1) - prompt_length)
-        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
-
-    return force
-
-
-@contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)
+    for row, draws in zip(rows, sampler.draw(logits, rows), strict=True):
+        if not row.completion:
+            row.extend(draws)
+    tokens = input_ids.new_tensor([row.token for row in rows])
+    return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)

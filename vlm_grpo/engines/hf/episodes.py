@@ -7,13 +7,14 @@ episode holds a seat from its first turn until its group is released, and there 
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from vlm_grpo.engines.base import Job, Ticket
 from vlm_grpo.engines.hf.batch import Batch
-from vlm_grpo.engines.hf.memory import CachedState, CacheRead, read
+from vlm_grpo.engines.hf.memory import CachedState, CacheRead, prefix_of, read
+from vlm_grpo.engines.hf.sampler import Row
 from vlm_grpo.families import Family
-from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.records import Completion, Continued, Prompt, Sampling, Turn
 
 SLICE = 8  # the steps between two chances to join the batch, since joining takes a prefill and copies the cache
@@ -21,7 +22,7 @@ PATIENCE = 1.0  # seconds of having nothing to decode, after which episodes that
 
 
 class EpisodeDecoder:
-    def __init__(self, model: Any, family: Family, frozen_tower: bool, seats: int, version: int) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family, frozen_tower: bool, seats: int, version: int) -> None:
         self.model, self.family, self.frozen_tower, self.seats = model, family, frozen_tower, seats
         self.version = version  # of the weights that made all that is kept here
         self.batch = Batch(model, family)
@@ -36,11 +37,8 @@ class EpisodeDecoder:
         for _ in range(SLICE):
             if not self.batch.rows:
                 break
-            for row, completion, memory in self.batch.step():
-                self.begun[row.ticket][row.number] = completion
-                prompt = _prompt(row.job)
-                if not completion.truncated and prompt.base in self.prefixes:
-                    self.parked[memory] = prompt.base, _history([*prompt.past.turns, *completion.turns])
+            for ended in self.batch.step():
+                self._end(*ended)
             self.busy_at = time.monotonic()
         whole = [ticket for ticket, found in self.begun.items() if len(found) == jobs[ticket].sampling.n]
         return {ticket: [each for _, each in sorted(self.begun.pop(ticket).items())] for ticket in whole}
@@ -54,7 +52,7 @@ class EpisodeDecoder:
     def _seated(self, waiting: dict[Ticket, Job]) -> list[tuple[Ticket, Job, CachedState]]:
         """The jobs that begin now, each with what is remembered of its episode."""
         seated: list[tuple[Ticket, Job, CachedState]] = []
-        rows, kept = len(self.batch.rows), dict[tuple[Prompt, Hashable], list[CachedState]]()
+        rows, kept = self.batch.members, dict[tuple[Prompt, Hashable], list[CachedState]]()
         for memory, place in self.parked.items():
             kept.setdefault(place, []).append(memory)
         kind = _kind(self.batch.rows[0].job.sampling) if rows else None
@@ -89,19 +87,21 @@ class EpisodeDecoder:
         prompts = [_prompt(job) for _, job, _ in seated]
         new = {prompt.base: CachedState() for prompt in prompts if prompt.base not in self.prefixes}
         self.prefixes |= new
-        first = [
-            CacheRead(CachedState(), into, base.ids[:-1], base.positions[:, :-1], [base]) for base, into in new.items()
-        ]
-        second = [self._unread(prompt, memory) for prompt, (_, _, memory) in zip(prompts, seated, strict=True)]
-        for readings in (first, second):
-            if self.frozen_tower:
-                cache_features(self.model, self.family, lacking_features([s for r in readings for s in r.spans]))
-            read(self.model, self.family, readings)
+        read(self.model, self.family, [prefix_of(*pair) for pair in new.items()], self.frozen_tower)
+        unread = [self._unread(prompt, memory) for prompt, (_, _, memory) in zip(prompts, seated, strict=True)]
+        read(self.model, self.family, unread, self.frozen_tower)
         self.batch.join([(ticket, job, self.prefixes[_prompt(job).base], memory) for ticket, job, memory in seated])
         self.begun |= {ticket: {} for ticket, _, _ in seated}
 
+    def _end(self, row: Row, completion: Completion, memory: CachedState | None) -> None:
+        prompt = _prompt(row.job)
+        for member in row.members:
+            self.begun[row.ticket][member] = completion
+            if memory and prompt.base in self.prefixes:  # each episode goes on in its own way
+                own = CachedState(memory.length, memory.keys.copy(), memory.nets.copy())
+                self.parked[own] = prompt.base, _history([*prompt.past.turns, *completion.turns])
+
     def _unread(self, prompt: Continued, memory: CachedState) -> CacheRead:
-        """The last token is left for the first step of decoding."""
         part = slice(len(prompt.base.ids) - 1 + memory.length, -1)
         turns = prompt.past.turns[-1:] if memory.length else prompt.past.turns
         replies = [turn.reply for turn in turns if turn.reply]

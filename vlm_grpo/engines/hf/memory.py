@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlm_grpo.families import Family
 from vlm_grpo.packing.delta_net import convolve, own_recurrence, split_heads
 from vlm_grpo.packing.delta_rule import rule_for
+from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.packing.hooks import attend_in, own_attention
 from vlm_grpo.packing.kernels import Segments
 from vlm_grpo.packing.layout import PackedLayout, runs_of
 from vlm_grpo.packing.windows import attend_segments
-from vlm_grpo.records import Span
+from vlm_grpo.records import Prompt, Span
 
 PREFILL_TOKENS = 4096  # tokens prefilled together
 SEEN_TOKENS = 4 * PREFILL_TOKENS  # and the most that they look back on, since those keys are copied
@@ -43,7 +45,14 @@ class CacheRead(NamedTuple):
         return self.prefix.length + self.memory.length + len(self.ids)
 
 
-def read(model: Any, family: Family, readings: Sequence[CacheRead]) -> None:
+def prefix_of(prompt: Prompt, into: CachedState) -> CacheRead:
+    """The last token is left for the first step of decoding."""
+    return CacheRead(CachedState(), into, prompt.ids[:-1], prompt.positions[:, :-1], prompt.spans)
+
+
+def read(model: PreTrainedModel, family: Family, readings: Sequence[CacheRead], frozen_tower: bool) -> None:
+    if frozen_tower:
+        cache_features(model, family, lacking_features([span for reading in readings for span in reading.spans]))
     for batch in _batches([reading for reading in readings if reading.ids]):
         reader = _Reader(model, family, batch)
         ids = torch.tensor([[token for reading in batch for token in reading.ids]], device=model.device)
@@ -84,7 +93,7 @@ def _batches(readings: Sequence[CacheRead]) -> Iterator[list[CacheRead]]:
 class _Reader:
     """The attention and the recurrence for one packed row of readings."""
 
-    def __init__(self, model: Any, family: Family, readings: Sequence[CacheRead]) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family, readings: Sequence[CacheRead]) -> None:
         self.layers, self.readings = family.layers(model), readings
         self.lengths = tuple(len(reading.ids) for reading in readings)
         self.seen = tuple(reading.seen for reading in readings)
