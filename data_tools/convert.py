@@ -1,4 +1,4 @@
-"""Convert any data that `--dataset_name` takes to the Parquet layout in docs/data.md.
+"""Convert any data that `--dataset_name` takes to the Parquet layout in docs/formats.md.
 
 python data_tools/convert.py --dataset_name questions.csv --output_dir data/mine --validation_size 0.05
 """

@@ -231,3 +231,31 @@ def test_check_shows_what_an_ambiguous_gold_was_taken_for(check, tmp_path):
     out = check(jsonl(tmp_path / "t.jsonl", questions("2019", "2\\pi", "007", "x^2")))[1]
     assert "Graded by `math`, as numbers: 1 row, with golds such as '2019'" in out and "as padded numbers" in out
     assert "Graded by `label`, as years" in check(jsonl(tmp_path / "t.jsonl", questions("2019", "Spain", "4")))[1]
+
+
+def test_each_task_of_a_recipe_is_checked_with_its_own_flags(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    jsonl(tmp_path / "colours.jsonl", questions("red"))
+    jsonl(tmp_path / "held.jsonl", questions("blue"))
+    (tmp_path / "sums.csv").write_text("ask,want\n1 + 1?,2\n")
+    recipe = """
+eval_dataset_name: held.jsonl
+tasks:
+  - {name: colours, dataset_name: colours.jsonl, reward_funcs: %s}
+  - name: sums
+    dataset_name: sums.csv
+    problem_column: ask
+    solution_column: want
+    question_template: Add {question}
+"""
+    for reward, status in (("text", 0), ("count", 1)):
+        (tmp_path / "recipe.yaml").write_text(recipe % reward)
+        assert main(["check", "--config", "recipe.yaml"]) == status
+        colours, sums, held = re.split("(?m)^== ", capsys.readouterr().out)[1:]
+        assert colours.startswith("Task colours") and ("`count` can read no gold in 'red'" in colours) == status
+        assert sums.startswith("Task sums") and "user: Add 1 + 1?" in sums and "No faults" in sums
+        assert "Validation set held: 1 row" in held
+    assert main(["check", "--config", "recipe.yaml", "--rows"]) == 1
+    assert [json.loads(line)["solution"] for line in capsys.readouterr().out.splitlines()] == ["red", "2"]
+    for command in (["check", "--dataset_name", "held.jsonl"], ["score", "held.jsonl"]):
+        assert main([*command, "--config", "recipe.yaml"]) == 1 and "tasks" in capsys.readouterr().err

@@ -15,6 +15,7 @@ from vlm_grpo.cli.audit import Audit, leaks
 from vlm_grpo.cli.output import show
 from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.config.policy import RecipeFlag, SourceFlags
+from vlm_grpo.config.tasks import for_task
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.load import scan_eval_sets, scan_train_set
 from vlm_grpo.data.prompts import LimitFlags, PromptFlags, prompt_text
@@ -27,6 +28,7 @@ from vlm_grpo.tools import OfferFlags, Toolbox
 from vlm_grpo.tools.loading import OFF
 
 SHOWN_CHARACTERS = 3000
+TRAINING = "the training data"
 
 
 @dataclass
@@ -37,27 +39,35 @@ class CheckFlags(RewardFlags, OfferFlags, LimitFlags, PromptFlags, SourceFlags, 
 
 def main(argv: list[str]) -> int:
     args = _parse(argv)
+    if not args.tasks:
+        return _check(args)
+    statuses = [_check(for_task(args, task), f"== Task {task['name']} ==") for task in args.tasks]
+    return max(*statuses, _check(args, "== The recipe's own validation sets ==") if args.eval_dataset_name else 0)
+
+
+def _check(args: CheckFlags, heading: str = "") -> int:
+    tell = (lambda text: print(printable(text), file=sys.stderr)) if args.rows else show
+    if heading:
+        tell(heading)
     data, style, scorer = flags_of(DataArguments, args), args.prompt_style, _scorer(args)
-    sets = [("the training data", scan_train_set(data, warn=False))]
-    sets += [(f"validation set {name}", rows) for name, rows in scan_eval_sets(data, warn=False).items()]
+    sets = {TRAINING: scan_train_set(data, warn=False)} if args.dataset_name or not args.tasks else {}
+    sets |= {f"validation set {name}": rows for name, rows in scan_eval_sets(data, warn=False).items()}
     encode = _encoder(args) if args.model_name_or_path else None
     needs_golds = bool(args.reward_funcs) or not args.rows
-    audits = [Audit(name, style, scorer, encode, len(sets) > 1, needs_golds) for name, _ in sets]
-    for audit, (_, rows) in zip(audits, sets, strict=True):
-        for example in audit.read(rows):
-            if args.rows and audit is audits[0]:
-                row = {"problem": example.problem, "solution": example.solution}
-                sizes = [image.size for image in example.images]
-                videos = [{"size": it.size, "seconds": it.duration, "times": it.times()} for it in example.videos]
-                media = {"images": sizes} | ({"videos": videos} if videos else {})
-                if not show(json.dumps(row | media | {"prompt": prompt_text(example)})):
-                    return 141  # as after SIGPIPE: `| head` has had enough
+    audits = [Audit(name, style, scorer, encode, len(sets) > 1, needs_golds) for name in sets]
+    for audit in audits:
+        for example in audit.read(sets[audit.name]):
+            if args.rows and audit.name == TRAINING and not show(_as_json(example)):
+                return 141  # as after SIGPIPE: `| head` has had enough
     report, faults = _report(audits, data.skip_bad_rows)
-    if args.rows:
-        print(printable(report), file=sys.stderr)
-    else:
-        show(report)
+    tell(report)
     return 1 if faults else 0
+
+
+def _as_json(example: Example) -> str:
+    row = {"problem": example.problem, "solution": example.solution, "images": [it.size for it in example.images]}
+    videos = [{"size": it.size, "seconds": it.duration, "times": it.times()} for it in example.videos]
+    return json.dumps(row | ({"videos": videos} if videos else {}) | {"prompt": prompt_text(example)})
 
 
 def _parse(argv: list[str]) -> CheckFlags:
@@ -65,6 +75,8 @@ def _parse(argv: list[str]) -> CheckFlags:
     given = [name for name in (*args.prompt_limits, "tools", "environment") if name in typed]
     if given and not args.model_name_or_path and not args.config:
         raise ConfigError(f"--{given[0]} concerns a model's prompts. Pass --model_name_or_path too.")
+    if args.tasks and args.dataset_name:
+        raise ConfigError("The recipe has tasks, and each has its own data. Drop the other dataset_name.")
     return args
 
 
@@ -99,7 +111,7 @@ def _report(audits: list[Audit], skip_bad_rows: bool) -> tuple[str, int]:
         lines += _section(f"Rows that cannot be used; {remedy}", audit.unusable)
         lines += _section("Golds that could mean two things", audit.review.doubt_messages())
         faults += len(audit.unusable) * (not skipped) + len(audit.review.doubts)
-    for audit in audits[1:]:
+    for audit in audits[1:] if audits[0].name == TRAINING else ():
         leaked = leaks(audits[0], audit)
         lines += _section(f"Training rows that also occur in {audit.name}; remove them from one of the two", leaked)
         faults += len(leaked)

@@ -72,6 +72,8 @@ def main(argv: list[str]) -> int:
 
 def _parse(argv: list[str]) -> ScoreFlags:
     args, typed = parse_command(ScoreFlags, "vlm-grpo score", __doc__, argv)
+    if args.tasks:
+        raise ConfigError("The recipe's tasks each have their own rewards. Drop --config, and pass one as --reward.")
     if args.reward:
         args.reward_funcs, args.accuracy_reward = [args.reward], None
         args.judge_url = args.judge_url if args.reward == "judge" or "judge_url" in typed else None  # a recipe's
