@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from data_tools import char_count
+from data_tools.prepare import run_tool
 from vlm_grpo import cli
-from vlm_grpo.data.tools.outputs import refuse_existing
-from vlm_grpo.data.tools.prepare import run_tool
+from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.evaluation.intervals import Estimate, difference
 from vlm_grpo.flags import whole_number
 

@@ -15,10 +15,11 @@ from benchmarks.contestants import Contestant, save_model
 from benchmarks.memory import in_own_process, return_freed_memory
 from benchmarks.step import fastest_micro_batch, peak, race
 from benchmarks.workloads import MODELS, Workload, arithmetic_ratio
+from data_tools.first_color import write_video
 from tests import tiny
 from vlm_grpo.data import Examples
 from vlm_grpo.data.prompts import PromptStyle
-from vlm_grpo.data.video import VideoSampling, write_video
+from vlm_grpo.data.video import VideoSampling
 from vlm_grpo.families import family_from_pretrained
 
 FILE_FPS, SAMPLED_FPS = 24, 2

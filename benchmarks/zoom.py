@@ -13,9 +13,9 @@ from typing import Any
 
 from benchmarks.char_count import run
 from data_tools import zoom_task
+from data_tools.prepare import run_tool
 from tests import tiny
-from vlm_grpo.data.tools.outputs import refuse_existing
-from vlm_grpo.data.tools.prepare import run_tool
+from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.evaluation.intervals import Estimate
 from vlm_grpo.families import load_family
 from vlm_grpo.flags import whole_number

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from prepare import run_tool, write_splits
 
 from vlm_grpo.data.layouts.chat import text_part
 from vlm_grpo.data.store.cache import FEATURES
-from vlm_grpo.data.tools.outputs import refuse_existing
-from vlm_grpo.data.tools.prepare import run_tool, write_splits
+from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import whole_number
 

@@ -5,7 +5,7 @@ python data_tools/clevr_count.py --output_dir data/clevr_count
 To validate out of domain, as R1-V does, add --eval_dataset_name superclevr_test200_counting_problems.jsonl.
 """
 
-from vlm_grpo.data.tools.prepare import graded_by, load_splits, run_tool, tool_parser, write_splits
+from prepare import graded_by, load_splits, run_tool, tool_parser, write_splits
 
 SOURCE = "leonardPKU/clevr_cogen_a_train"
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from prepare import run_tool
 from tqdm import tqdm
 
 from vlm_grpo.cli.policy import parse_policy_flags
 from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.data import Examples, load_train_set, write_parquet
 from vlm_grpo.data.arguments import DataArguments
-from vlm_grpo.data.tools.outputs import refuse_existing
-from vlm_grpo.data.tools.prepare import run_tool
+from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.evaluation import Policy, ValidationSet
 from vlm_grpo.evaluation.embeddings import embeddings, prompt_states

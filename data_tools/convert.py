@@ -3,7 +3,7 @@
 python data_tools/convert.py --dataset_name questions.csv --output_dir data/mine --validation_size 0.05
 """
 
-from vlm_grpo.data.tools.prepare import load_splits, run_tool, tool_parser, write_splits
+from prepare import load_splits, run_tool, tool_parser, write_splits
 
 
 def main(argv: list[str]) -> None:

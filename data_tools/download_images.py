@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 from datasets import Dataset
+from prepare import run_tool
 from tqdm import tqdm
 
 from vlm_grpo import __version__
@@ -25,9 +26,7 @@ from vlm_grpo.data.load import scan_train_set
 from vlm_grpo.data.rows import ORIGIN, Faults, ImageRef, refuse_faults
 from vlm_grpo.data.screening import drop_rows, media_paths, stored_faults
 from vlm_grpo.data.store.cache import FAULT
-from vlm_grpo.data.store.parquet import embed, write_rows
-from vlm_grpo.data.tools.outputs import new_output, refuse_existing
-from vlm_grpo.data.tools.prepare import run_tool
+from vlm_grpo.data.store.parquet import embed, new_output, refuse_existing, write_rows
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import add_flags, flags_of, whole_number
 

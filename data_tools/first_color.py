@@ -8,14 +8,18 @@ model that ignores it scores 25%. Each row has an MP4 file, four options, and a 
 
 import argparse
 import json
+import os
 import random
+from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
+from typing import BinaryIO
 
+import av
 from PIL import Image
+from prepare import run_tool
 
-from vlm_grpo.data.tools.outputs import new_output
-from vlm_grpo.data.tools.prepare import run_tool
-from vlm_grpo.data.video import write_video
+from vlm_grpo.data.store.parquet import new_output
 from vlm_grpo.demo.shapes import KINDS, SIDE, Shape, draw
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import whole_number
@@ -65,6 +69,18 @@ def one_second(color: str, side: int, rng: random.Random) -> list[Image.Image]:
     x, y = (rng.uniform(radius, SIDE - radius) for _ in "xy")
     picture = draw([Shape(rng.choice(KINDS), color, x, y, radius)])
     return [picture.resize((side, side), Image.Resampling.LANCZOS)] * FPS
+
+
+def write_video(target: str | os.PathLike[str] | BinaryIO, frames: Iterable[Image.Image], fps: float = 2) -> None:
+    """In H.264, which needs an even width and height, with a keyframe every second or every 8 frames."""
+    with av.open(os.fspath(target) if isinstance(target, os.PathLike) else target, "w", "mp4") as container:
+        options = {"crf": "18", "preset": "veryfast", "g": str(max(round(fps), 8)), "threads": "1"}
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        for number, frame in enumerate(frames):
+            if not number:
+                stream.width, stream.height = frame.size
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 python data_tools/geoqa.py --output_dir data/geoqa
 """
 
-from vlm_grpo.data.tools.prepare import graded_by, load_splits, run_tool, tool_parser, write_splits
+from prepare import graded_by, load_splits, run_tool, tool_parser, write_splits
 
 SOURCE = "leonardPKU/GEOQA_8K_R1V"
 

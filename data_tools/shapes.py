@@ -8,8 +8,9 @@ Each row has an image file, a gold for the `count` reward, and a worked answer f
 import argparse
 from pathlib import Path
 
-from vlm_grpo.data.tools.outputs import new_output
-from vlm_grpo.data.tools.prepare import run_tool
+from prepare import run_tool
+
+from vlm_grpo.data.store.parquet import new_output
 from vlm_grpo.demo.shapes import write_split
 from vlm_grpo.flags import whole_number
 

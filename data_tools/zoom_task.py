@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
+from prepare import run_tool
 from tqdm import tqdm
 
-from vlm_grpo.data.tools.outputs import new_output
-from vlm_grpo.data.tools.prepare import run_tool
+from vlm_grpo.data.store.parquet import new_output
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import whole_number
 from vlm_grpo.tools.zoom import Zoom

@@ -9,12 +9,12 @@ import sys
 import pytest
 import yaml
 
+from data_tools.first_color import write_video
 from tests import tiny
 from tests.launching import ROOT, Launch, flags, free_port, write_rows
 from tests.planning.published import CONFIGS, HYBRID_9B, PARAMETERS, SEVEN_B, THIRTY_TWO_B, THREE_B, config_folder
 from vlm_grpo.cli import main
 from vlm_grpo.cli.flags import read_flags
-from vlm_grpo.data.video import write_video
 from vlm_grpo.training.build import FLAG_GROUPS
 
 GIB = 2**30

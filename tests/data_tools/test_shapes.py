@@ -1,16 +1,13 @@
-import runpy
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import ImageDraw
 
+from data_tools.shapes import main
 from vlm_grpo.data import DataArguments, Examples, load_eval_sets, load_train_set, worked_answer
 from vlm_grpo.errors import DataError
 from vlm_grpo.rewards import find_answer, format_reward
-
-main = runpy.run_path(str(Path(__file__).parents[2] / "data_tools" / "shapes.py"))["main"]
 
 
 def drawn(folder, seed=0):

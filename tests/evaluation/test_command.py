@@ -13,12 +13,12 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from data_tools.first_color import write_video
 from tests import tiny
 from tests.evaluation.parrot import parrot
 from tests.launching import ROOT, flags, write_rows
 from tests.tools.scripted import zoom
 from vlm_grpo import cli
-from vlm_grpo.data.video import write_video
 from vlm_grpo.families import family_from_pretrained
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from datasets import Dataset
 
+from data_tools.first_color import write_video
 from tests import tiny
 from tests.checkpoints.test_resume import RUN, Terminate
 from tests.training.fixtures import GROUP, assert_close, gradients, history, make_trainer
-from vlm_grpo.data.video import write_video
 
 pytestmark = pytest.mark.slow
 

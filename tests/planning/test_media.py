@@ -5,10 +5,10 @@ import re
 
 import pytest
 
+from data_tools.first_color import write_video
 from tests import tiny
 from tests.launching import flags
 from vlm_grpo.cli import main
-from vlm_grpo.data.video import write_video
 
 pytestmark = pytest.mark.slow
 

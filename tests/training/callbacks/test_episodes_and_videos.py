@@ -7,12 +7,12 @@ from io import StringIO
 import pytest
 from datasets import Dataset
 
+from data_tools.first_color import write_video
 from tests import tiny
 from tests.evaluation.parrot import parrot
 from tests.tools.scripted import zoom
 from tests.training.callbacks.test_reporting import local_trackers, wandb_history  # noqa: F401
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
-from vlm_grpo.data.video import write_video
 from vlm_grpo.runlog import read_events
 from vlm_grpo.runlog.store import read_snapshots
 

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from datasets import Dataset, Features
 from PIL import Image
 from tqdm import tqdm
 
+from vlm_grpo.atomic import is_empty_folder, written_whole
 from vlm_grpo.data.files.arrow import BATCH_BYTES, LAYOUT_KEY, LAYOUT_VERSION
 from vlm_grpo.data.images import decode_image, read_bytes, size_within, upright_size
 from vlm_grpo.data.layouts.image_refs import find_file
@@ -22,7 +24,6 @@ from vlm_grpo.data.meanings import READ_AS
 from vlm_grpo.data.rows import OPTIONAL, ORIGIN, ImageRef, VideoRef, blamed_on, is_canonical
 from vlm_grpo.data.store.cache import FEATURES, OPTIONAL_FEATURES
 from vlm_grpo.data.store.extras import ExtraTypes, extra_table
-from vlm_grpo.data.tools.outputs import new_output
 from vlm_grpo.data.video_counts import video_counts
 from vlm_grpo.errors import DataError
 
@@ -147,3 +148,22 @@ def embed(ref: ImageRef, max_pixels: int | None = None) -> ImageRef:
     size, buffer = size_within(image.size, max_pixels), io.BytesIO()
     image.resize(size, Image.Resampling.LANCZOS).save(buffer, "JPEG" if data[:2] == b"\xff\xd8" else "PNG", quality=95)
     return {"bytes": buffer.getvalue(), "path": name}
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path) and not is_empty_folder(path):
+        raise DataError(f"{path} already exists, and nothing is overwritten. Choose another output, or delete it.")
+
+
+@contextmanager
+def new_output(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A scratch path at which to make a file or a folder. It becomes `path` if the block ends well."""
+    path = Path(os.path.abspath(path))
+    refuse_existing(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_whole(path) as scratch:
+            yield scratch
+            refuse_existing(path)
+    except OSError as error:
+        raise DataError(f"{path} cannot be written ({error}). Free space, or choose another output.") from error

@@ -2,5 +2,4 @@
 
 from vlm_grpo.data.video.lazy import Video as Video
 from vlm_grpo.data.video.lazy import open_video as open_video
-from vlm_grpo.data.video.writing import write_video as write_video
 from vlm_grpo.data.video_sampling import VideoSampling as VideoSampling

@@ -1,4 +1,4 @@
-"""What the scripts in data_tools/ share: their flags, a seeded split, and a folder of Parquet files."""
+"""What the scripts share: their flags, a seeded split, and a folder of Parquet files."""
 
 import argparse
 import sys
@@ -10,8 +10,7 @@ from datasets import Dataset
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.load import load_eval_sets, load_train_set
 from vlm_grpo.data.splits import held_out_rows
-from vlm_grpo.data.store.parquet import write_parquet
-from vlm_grpo.data.tools.outputs import new_output, refuse_existing
+from vlm_grpo.data.store.parquet import new_output, refuse_existing, write_parquet
 from vlm_grpo.errors import ConfigError, VLMGRPOError
 from vlm_grpo.flags import add_flags, flags_of, whole_number
 from vlm_grpo.terminal import printable

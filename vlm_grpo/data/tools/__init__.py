@@ -1,1 +1,0 @@
-"""What the scripts in data_tools/ share."""
