@@ -9,7 +9,7 @@ import argparse
 import json
 from statistics import fmean
 
-from vlm_grpo.data.files import read_file
+from vlm_grpo.data.files.formats import read_file
 from vlm_grpo.rewards import resolve_reward
 
 

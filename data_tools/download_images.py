@@ -20,7 +20,7 @@ from tqdm import tqdm
 from vlm_grpo import __version__
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.images import check_images
-from vlm_grpo.data.layouts.image_refs import URL
+from vlm_grpo.data.layouts.refs import URL
 from vlm_grpo.data.limits import MAX_ROW_BYTES
 from vlm_grpo.data.load import scan_train_set
 from vlm_grpo.data.rows import ORIGIN, Faults, ImageRef, refuse_faults

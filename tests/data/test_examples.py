@@ -130,3 +130,12 @@ def test_a_stock_row_with_its_image_in_another_column_is_refused():
     with pytest.raises(DataError, match="image_path seems to hold images.*add an empty `image`"):
         read_example(row, 0)
     assert not read_example(row | {"image": None}, 0).images
+
+
+@pytest.mark.parametrize(
+    "history", [[["Why?", "So."]], [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]]
+)
+def test_a_row_in_our_own_layout_may_have_its_history_in_another_form(tmp_path, history):
+    row = {"images": [], "problem": "And?", "solution": "1", "worked_answer": None, "history": history, "prompt": None}
+    (example,) = read(jsonl(tmp_path / "a.jsonl", [row]))
+    assert shown(example) == [("user", "Why?"), ("assistant", "So."), ("user", "And?")]

@@ -6,7 +6,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from tests import tiny
-from vlm_grpo.data.lazy_images import LazyImages
+from vlm_grpo.data.images import LazyImages
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.families import family_from_pretrained, load_family
 from vlm_grpo.records import Completion, Example, Group

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vlm_grpo.data.fingerprints import IMAGE_END, table_rows
 from vlm_grpo.data.layouts.golds import is_blank
-from vlm_grpo.data.layouts.image_refs import find_file
+from vlm_grpo.data.layouts.refs import find_file
 from vlm_grpo.distributed.ranks import Ranks
 
 DIGEST_BYTES = 8

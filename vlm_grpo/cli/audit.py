@@ -1,6 +1,6 @@
 """Everything that `vlm-grpo check` looks at in one data set."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,13 +42,9 @@ class Audit:
     golds: Counter[str] = field(default_factory=Counter)
     image_counts: Counter[int] = field(default_factory=Counter)
     video_counts: Counter[int] = field(default_factory=Counter)
-    seconds: list[float] = field(default_factory=list)  # of each video
-    frames: list[int] = field(default_factory=list)  # sampled from each
-    with_tool_calls: int = 0
-    with_options: int = 0
-    with_answers: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)  # of rows, by their title in the report
+    measures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # likewise
     left_out: Counter[str] = field(default_factory=Counter)  # by column, the rows whose prompt lacks its text
-    lengths: list[int] = field(default_factory=list)
     first_prompt: tuple[str, str] | None = None  # a row's origin, and its prompt
     origins: dict[bytes, list[str]] = field(default_factory=dict)  # by fingerprint
 
@@ -58,7 +54,7 @@ class Audit:
         self.rows, self.roles, self.warnings = len(rows), notes["columns"], notes["warnings"]
         decoded = []
         examples = Examples(rows.remove_columns(FAULT), self.style)
-        for index, seen in decode_rows(examples, range(len(rows)), f"Checking {self.name}", self._decode, delay=0):
+        for index, seen in decode_rows(examples, range(len(rows)), f"Checking {self.name}", self._decode):
             if index in faults:
                 self.unusable.append(faults[index] + _image_faults(rows[index]["images"]))
             elif isinstance(seen, DataError):
@@ -85,14 +81,14 @@ class Audit:
     def _count(self, example: Example) -> None:
         self.image_counts[len(example.images)] += 1
         self.video_counts[len(example.videos)] += 1
-        self.seconds += [video.duration for video in example.videos]
-        self.frames += [len(video.times()) for video in example.videos]
-        self.with_tool_calls += bool(example.episode)
+        self.measures["Seconds per video"] += [round(video.duration, 1) for video in example.videos]
+        self.measures["Sampled frames per video"] += [len(video.times()) for video in example.videos]
         if example.solution is not None:
             self.golds[example.solution] += 1
         choices, text = example.columns.get("choices") or [], _squeezed(prompt_text(example))
-        self.with_options += bool(choices)
-        self.with_answers += len(set(example.columns.get("answers") or ())) > 1
+        self.kinds["Recorded tool calls"] += bool(example.episode)
+        self.kinds["Multiple choice"] += bool(choices)
+        self.kinds["Several accepted answers"] += len(set(example.columns.get("answers") or ())) > 1
         context = {name: [as_text(cell)] for name, cell in example.columns.items() if plain_name(name) in CONTEXT_NAMES}
         for name, parts in (context | {"choices": unlabelled(choices)}).items():
             if any(_squeezed(part or "") not in text for part in parts):
@@ -105,8 +101,8 @@ class Audit:
             self.unusable.append(str(error))
             return False
         if prompt:
-            self.lengths.append(len(prompt.ids))
-        if not self.first_prompt or (self.with_options == 1 and example.columns.get("choices")):
+            self.measures["Prompt tokens of usable rows"].append(len(prompt.ids))
+        if not self.first_prompt or (self.kinds["Multiple choice"] == 1 and example.columns.get("choices")):
             self.first_prompt = example.origin, prompt.text if prompt else prompt_text(example, with_roles=True)
         return True
 

@@ -133,32 +133,24 @@ def _columns(audit: Audit) -> list[str]:
 
 
 def _summary(audit: Audit) -> list[str]:
-    lines = []
-    if counts := sorted(audit.image_counts.items()):
-        lines.append("  Images per row: " + ", ".join(f"{images} in {_rows(rows)}" for images, rows in counts))
-    if audit.seconds:
-        counts = sorted(audit.video_counts.items())
-        lines.append("  Videos per row: " + ", ".join(f"{videos} in {_rows(rows)}" for videos, rows in counts))
-        lines.append(f"  Seconds per video: {_spread([round(each, 1) for each in audit.seconds])}")
-        lines.append(f"  Sampled frames per video: {_spread(audit.frames)}")
-    if audit.with_tool_calls:
-        lines.append(f"  Recorded tool calls: {_rows(audit.with_tool_calls)}")
-    if audit.with_options:
-        lines.append(f"  Multiple choice: {_rows(audit.with_options)}")
-    if audit.with_answers:
-        lines.append(f"  Several accepted answers: {_rows(audit.with_answers)}")
+    lines = [f"  Images per row: {_tally(audit.image_counts)}"] if audit.image_counts else []
+    lines += [f"  Videos per row: {_tally(audit.video_counts)}"] if any(audit.video_counts) else []
+    lines += [f"  {title}: {_spread(values)}" for title, values in audit.measures.items() if values]
+    lines += [f"  {title}: {_rows(count)}" for title, count in audit.kinds.items() if count]
     lines += [f"  {line}" for line in audit.review.summary()]
     for gold, count in audit.golds.most_common(1):
         share = count / audit.golds.total()
         lines.append(f"  Commonest answer: {gold!r:.80}, {share:.1%} of the rows. Always giving it would score that.")
-    if audit.lengths:
-        lines.append(f"  Prompt tokens of usable rows: {_spread(audit.lengths)}")
     for column, rows in audit.left_out.items():
         lines.append(
             f"  Note: in {_rows(rows)}, the prompt leaves out `{column}`. If the model needs it, put "
             f"{{column:{column}}} in --question_template."
         )
     return lines
+
+
+def _tally(rows: dict[int, int]) -> str:
+    return ", ".join(f"{count} in {_rows(rows[count])}" for count in sorted(rows))
 
 
 def _spread(values: Sequence[float]) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from vlm_grpo.cli.output import show
 from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.config.policy import RecipeFlag
-from vlm_grpo.data.files import read_file
+from vlm_grpo.data.files.formats import read_file
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.answers import choice_golds, read_answers
 from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS, GoldFormat
@@ -142,15 +142,15 @@ def _require_golds(rows: list[dict[str, Any]], file: str, is_optional: bool) -> 
 
 
 def _unknown_to_the_judge(rows: list[dict[str, Any]], origins: list[str]) -> list[str]:
-    lacking = {
-        "no gold. Put it in `solution` or `answers`": [is_blank(row.get("solution")) for row in rows],
-        "no question. Put it in `question` or `prompt`": [not question_text(row) for row in rows],
-    }
-    return [
-        f"{_rows_with(lacks, origins)}: the judge gets {what}, if the judge needs it."
-        for what, lacks in lacking.items()
-        if any(lacks)
-    ]
+    warnings = []
+    for what, lacks in (
+        ("no gold. Put it in `solution` or `answers`", lambda row: is_blank(row.get("solution"))),
+        ("no question. Put it in `question` or `prompt`", lambda row: not question_text(row)),
+    ):
+        if found := [origin for origin, row in zip(origins, rows, strict=True) if lacks(row)]:
+            more = f", and {len(found) - 1:,} more" * (len(found) > 1)
+            warnings.append(f"{found[0]}{more}: the judge gets {what}, if the judge needs it.")
+    return warnings
 
 
 def _gold_warnings(scorer: Scorer, rows: list[dict[str, Any]], origins: list[str]) -> list[str]:
@@ -158,10 +158,6 @@ def _gold_warnings(scorer: Scorer, rows: list[dict[str, Any]], origins: list[str
     examples = [Example(at, origins[at], "", columns=row) for at, row in enumerate(rows)]
     review = scorer.golds.review(examples, needs_golds=False)
     return review.doubt_messages() + list_faults(review.bad, SHOWN).splitlines()
-
-
-def _rows_with(marks: list[bool], origins: list[str]) -> str:
-    return origins[marks.index(True)] + f", and {sum(marks) - 1:,} more" * (sum(marks) > 1)
 
 
 def _keywords(row: dict[str, Any]) -> dict[str, Any]:

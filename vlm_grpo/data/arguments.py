@@ -1,13 +1,13 @@
 """The flags that say which data to read, and how."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
 
 from vlm_grpo.data.files.text import check_encoding
 from vlm_grpo.data.layouts.choice_golds import GOLD_FORMATS
-from vlm_grpo.data.layouts.columns import PATTERN_FIELD, ColumnFlags, flag_name
+from vlm_grpo.data.layouts.columns import PATTERN_FIELD, ColumnFlags
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import HARMLESS, SCREENS, check_flags, flag
 
@@ -69,6 +69,10 @@ class DataArguments:
         return ColumnFlags(**{role.name: getattr(self, flag_name(role.name)) for role in fields(ColumnFlags)})
 
 
-def _as_list(sources: Any) -> list[str]:
+def flag_name(role: str) -> str:
+    return role if role.endswith("_pattern") else f"{role}_column"
+
+
+def _as_list(sources: str | os.PathLike[str] | Sequence[str] | None) -> list[str]:
     """A recipe or a script may give one source without a list around it."""
     return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(map(os.fspath, sources or []))

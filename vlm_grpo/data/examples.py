@@ -15,13 +15,13 @@ from vlm_grpo.data.images import open_images
 from vlm_grpo.data.layouts.answers import choice_golds, read_gold
 from vlm_grpo.data.layouts.chat import as_turns, read_turn, unmarked
 from vlm_grpo.data.layouts.choice_golds import SURVEYED_ROWS, GoldFormat
-from vlm_grpo.data.layouts.columns import ColumnFlags, LayoutError, columns_found, filled, find_roles
+from vlm_grpo.data.layouts.columns import ColumnFlags, columns_found, filled, find_roles
 from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.layout import Layout
 from vlm_grpo.data.layouts.row_checks import check_limits
 from vlm_grpo.data.meanings import MEANINGS, READ_AS, decide, evidence, form_of
 from vlm_grpo.data.prompts import PromptStyle, build_prompt
-from vlm_grpo.data.rows import OPTIONAL, ORIGIN, Row, blamed_on, is_canonical
+from vlm_grpo.data.rows import OPTIONAL, ORIGIN, LayoutError, Row, blamed_on, is_canonical
 from vlm_grpo.data.video import Video
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example, Message
@@ -160,7 +160,7 @@ def worked_answer(example: Example) -> str | None:
     return example.solution
 
 
-def _file_names(refs: list[Any]) -> str:
+def _file_names(refs: list[object]) -> str:
     paths = [ref["path"] for ref in refs if isinstance(ref, dict) and ref["path"]]
     shown = ", ".join("/".join(path.split(os.sep)[-2:])[-80:] for path in paths[:2])
     return f" ({shown}{', ...' * (len(paths) > 2)})" if paths else ""

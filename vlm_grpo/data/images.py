@@ -1,47 +1,88 @@
-"""Images as a person sees them: RGB, upright, and on white."""
+"""Images as a person sees them: RGB, upright, and on white. They hold no pixels until something looks at them."""
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from vlm_grpo.data.layouts.image_refs import locate
-from vlm_grpo.data.lazy_images import LazyImages, Size
+from vlm_grpo.data.layouts.refs import locate
 from vlm_grpo.data.limits import MAX_IMAGE_PIXELS, MAX_ROW_PIXELS
-from vlm_grpo.data.rows import blamed_on
+from vlm_grpo.data.rows import ImageRef, blamed_on
 from vlm_grpo.errors import DataError
+
+Size = tuple[int, int]
 
 SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 PNG_EXIF = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp", b"exif\0")  # the chunks that can hold a rotation
 
 
+class LazyImage(Image.Image):
+    """An RGB image that knows its size. Pillow calls `load` before it touches any pixel, as it does for a file."""
+
+    def __init__(self, size: Size, decode: Callable[[], Image.Image]) -> None:
+        super().__init__()
+        self._mode, self._size, self._decode = "RGB", size, decode
+
+    def load(self) -> Any:
+        if self._im is None:
+            self.im = self._decode().im
+            self._size = self.im.size  # the file may have been replaced since its header was read
+        return super().load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image.frombytes, (self.mode, self.size, self.tobytes())
+
+
+class LazyImages(Sequence[Image.Image]):
+    """A row's images. The pixels of each live only as long as the caller keeps that image."""
+
+    def __init__(self, sizes: list[Size], decode: Callable[[int], Image.Image]) -> None:
+        self.sizes, self._decode = sizes, decode
+        self._in_use: WeakValueDictionary[int, LazyImage] = WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        return self._in_use.setdefault(at, LazyImage(self.sizes[at], partial(self._decode, at)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyImages, (self.sizes, self._decode)
+
+
 def open_images(refs: list[Any], origin: str) -> Sequence[Image.Image]:
     """A row's images, from their headers alone. One that later fails to decode is blamed on `origin`."""
-    sizes, faults = _read_headers(refs)
-    if faults:
-        raise DataError(" Also, ".join(faults.values()))
-    return LazyImages(sizes, partial(_decode_later, refs, origin)) if refs else []
+    return LazyImages(check_images(refs, decode=False), partial(_decode_later, refs, origin)) if refs else []
 
 
-def check_images(refs: list[Any]) -> None:
-    """Decode a row's images, one at a time. The error names every one that is at fault."""
-    faults = _read_headers(refs)[1]
+def check_images(refs: list[Any], decode: bool = True) -> list[Size]:
+    """Their sizes. The error names every one that is at fault, and nothing past a limit is decoded."""
+    sizes, faults = [], []
     for at, ref in enumerate(refs):
         try:
-            if at not in faults:
+            sizes.append(upright_size(ref, at))
+            if decode and sum(map(math.prod, sizes)) <= MAX_ROW_PIXELS:
                 decode_image(ref, at)
         except DataError as error:
-            faults[at] = str(error)
+            faults.append(str(error))
+    if (pixels := sum(map(math.prod, sizes))) > MAX_ROW_PIXELS:
+        faults = [f"the images have {pixels:,} pixels, over the limit of {MAX_ROW_PIXELS:,} per row. Shrink them."]
     if faults:
-        raise DataError(" Also, ".join(faults.values()))
+        raise DataError(" Also, ".join(faults))
+    return sizes
 
 
-def decode_image(ref: Any, at: int = 0) -> Image.Image:
+def decode_image(ref: ImageRef | Image.Image, at: int = 0) -> Image.Image:
     with _open(ref, at) as image:
         try:
             image.load()
@@ -58,29 +99,11 @@ def _decode_later(refs: list[Any], origin: str, at: int) -> Image.Image:
         return decode_image(refs[at], at)
 
 
-def _read_headers(refs: list[Any]) -> tuple[list[Size], dict[int, str]]:
-    """The sizes, and the faults by position. Nothing over a limit is ever decoded."""
-    sizes, faults = [], {}
-    for at, ref in enumerate(refs):
-        try:
-            sizes.append(upright_size(ref, at))
-        except DataError as error:
-            faults[at] = str(error)
-    if (pixels := sum(width * height for width, height in sizes)) > MAX_ROW_PIXELS:
-        raise DataError(
-            f"the images have {pixels:,} pixels, over the limit of {MAX_ROW_PIXELS:,} per row. Shrink them."
-        )
-    return sizes, faults
+def read_bytes(ref: ImageRef) -> bytes:
+    return Path(locate(ref["path"])).read_bytes() if ref["bytes"] is None else ref["bytes"]
 
 
-def read_bytes(ref: dict[str, Any]) -> bytes:
-    if ref["bytes"] is not None:
-        return ref["bytes"]
-    with open(locate(ref["path"]), "rb") as file:
-        return file.read()
-
-
-def upright_size(ref: Any, at: int = 0) -> Size:
+def upright_size(ref: ImageRef | Image.Image, at: int = 0) -> Size:
     """The size that decoding would give, from the header."""
     with _open(ref, at) as image:
         # The TIFF reader turns the size itself. The PNG reader decodes every pixel to look for an EXIF block.
@@ -99,11 +122,11 @@ def size_within(size: Size, pixels: int) -> Size:
     return min(max(int(size[0] * scale), 1), pixels), min(max(int(size[1] * scale), 1), pixels)
 
 
-def _name(ref: Any, at: int) -> str:
+def _name(ref: ImageRef | Image.Image, at: int) -> str:
     return f"the image {ref['path']}" if isinstance(ref, dict) and ref["path"] else f"image {at + 1}"
 
 
-def _open(ref: Any, at: int) -> AbstractContextManager[Image.Image]:
+def _open(ref: ImageRef | Image.Image, at: int) -> AbstractContextManager[Image.Image]:
     name = _name(ref, at)
     too_large = f"over the limit of {MAX_IMAGE_PIXELS:,} pixels per image. Shrink it."
     if isinstance(ref, Image.Image):

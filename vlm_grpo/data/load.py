@@ -14,7 +14,7 @@ from datasets.fingerprint import Hasher
 from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.files.sources import Shard, find_shards, split_source
 from vlm_grpo.data.meanings import READ_AS, decide
-from vlm_grpo.data.reading import Reading, Settings
+from vlm_grpo.data.reading import Reading
 from vlm_grpo.data.rows import refuse_faults
 from vlm_grpo.data.screening import drop_rows, missing_files, stored_faults, undecodable_rows
 from vlm_grpo.data.store.cache import FAULT, cached_notes, cached_rows
@@ -85,11 +85,7 @@ def _name_and_source(entry: str) -> tuple[str, str]:
 
 
 def _scan(shards: list[Shard], args: DataArguments, warn: bool, trained: Meanings, flags_must_apply: bool) -> Dataset:
-    root = args.image_root and os.path.expanduser(args.image_root)
-    if root and not os.path.isdir(root):
-        raise ConfigError(f"--image_root {root} is not a folder. Give the one that the image paths start from.")
-    settings = Settings(args.columns, root and os.path.abspath(root), args.encoding, args.gold_format, flags_must_apply)
-    rows = cached_rows(Reading(shards, settings))
+    rows = cached_rows(Reading(shards, args, flags_must_apply))
     for warning in dict.fromkeys(cached_notes(rows)["warnings"]) if warn else ():
         logger.warning(printable(warning))
     if not len(rows):

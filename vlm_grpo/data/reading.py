@@ -1,5 +1,6 @@
 """The rows of some shards in the canonical layout, each with its origin and what is wrong with it."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,33 +8,23 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from vlm_grpo.data.arguments import DataArguments, flag_name
 from vlm_grpo.data.files.formats import TABLE, WORKBOOK, file_format, reading
 from vlm_grpo.data.files.sources import Shard
 from vlm_grpo.data.layouts.answers import choice_golds
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import (
-    NONE,
-    ColumnFlags,
-    LayoutError,
-    Roles,
-    columns_found,
-    filled,
-    find_column,
-    find_roles,
-    flag_name,
-)
+from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, columns_found, filled, find_column, find_roles
 from vlm_grpo.data.layouts.golds import as_text
 from vlm_grpo.data.layouts.layout import Layout
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults, embedded_bytes, row_texts
+from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults
 from vlm_grpo.data.layouts.unread import refuse_unread_options
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
 from vlm_grpo.data.meanings import evidence
-from vlm_grpo.data.rows import RawRow, Row, blamed_on, is_canonical
-from vlm_grpo.errors import DataError
+from vlm_grpo.data.rows import LayoutError, RawRow, Row, batches, blamed_on, is_canonical
+from vlm_grpo.errors import ConfigError, DataError
 
 FIRST_ROWS = 1000  # the rows whose columns say what a file holds
-FIRST_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -44,24 +35,19 @@ class ReadRow:
     size: int = 0  # bytes, roughly
 
 
-@dataclass(frozen=True)
-class Settings:
-    """All but the files that decides which rows are read. A column flag holds for each shard that has the column."""
-
-    flags: ColumnFlags
-    image_root: str | None  # absolute
-    encoding: str | None
-    gold_format: str | None
-    flags_must_apply: bool  # false for a validation set, whose layout may differ from the training data's
-
-
 class Reading:
     """Some shards, read once. `notes` then holds what the user is told at this and every later start."""
 
-    def __init__(self, shards: list[Shard], settings: Settings) -> None:
-        self.shards, self.settings = shards, settings
+    def __init__(self, shards: list[Shard], args: DataArguments, flags_must_apply: bool) -> None:
+        """A column flag holds for each shard that has the column. A validation set need not have it in any."""
+        root = args.image_root and os.path.abspath(os.path.expanduser(args.image_root))
+        if root and not os.path.isdir(root):
+            raise ConfigError(f"--image_root {root} is not a folder. Give the one that the image paths start from.")
+        self.shards, self._args, self._root = shards, args, root
+        self._named = {name: role for role, names in args.columns.columns().items() for name in names}
+        self._required = list(self._named) if flags_must_apply else []
+        self.settings = (args.columns, root, args.encoding, args.gold_format, self._required)  # the cache's key
         self.notes: dict[str, Any] = {"warnings": [], "columns": {}, "evidence": {}, "rows": []}
-        self._named = {name: role for role, names in settings.flags.columns().items() for name in names}
 
     def __iter__(self) -> Iterator[ReadRow]:
         self._check_flags()
@@ -71,10 +57,10 @@ class Reading:
     def _raw_rows(self, shard: Shard) -> Iterator[RawRow]:
         named, warnings = frozenset(map(plain_name, self._named)), self.notes["warnings"]
         with reading(shard.name):
-            yield from shard.rows(named, self.settings.encoding, lambda text: warnings.append(f"{shard.name} {text}"))
+            yield from shard.rows(named, self._args.encoding, lambda text: warnings.append(f"{shard.name} {text}"))
 
     def _check_flags(self) -> None:
-        missing = list(self._named) if self.settings.flags_must_apply else []
+        missing = self._required
         for shard in self.shards:
             columns = _first_rows(self._raw_rows(shard))[1] if missing else ()
             missing = [name for name in missing if not find_column(name, columns)]
@@ -85,15 +71,15 @@ class Reading:
     def _read_shard(self, shard: Shard) -> Iterator[ReadRow]:
         rest = self._raw_rows(shard)
         first, columns = _first_rows(rest)
-        flags = self.settings.flags.for_columns(columns)
+        flags = self._args.columns.for_columns(columns)
         roles = find_roles(columns, flags)
         texts = [as_text(next(iter(filled(raw.values, roles.solution).values()), None)) or "" for raw in first]
         with blamed_on(shard.name):
-            needs_gold = bool(columns) and _check_columns(columns, flags)
+            needs_gold = bool(columns) and _check_columns(columns, roles, flags)
             if needs_gold and not any((roles.options, roles.option_series, roles.answers, flags.options)):
                 refuse_unread_options([raw.values for raw in first], texts)
-        folders = tuple(filter(None, (self.settings.image_root, shard.folder)))
-        gold_format = GoldFormat(self.settings.gold_format)
+        folders = tuple(filter(None, (self._root, shard.folder)))
+        gold_format = GoldFormat(self._args.gold_format)
         is_table = isinstance(shard.content, Path) and file_format(shard.content) in (*TABLE, *WORKBOOK, ".txt")
         if (roles.options or roles.option_series) and not gold_format.given:
             golds = choice_golds((raw.values for raw in self._raw_rows(shard)), flags)
@@ -111,12 +97,7 @@ class Reading:
 
 
 def _first_rows(rows: Iterator[RawRow]) -> tuple[list[RawRow], tuple[str, ...]]:
-    first, size = [], 0
-    for raw in rows:
-        first.append(raw)
-        size += _weigh(raw.values)
-        if len(first) == FIRST_ROWS or size > FIRST_BYTES:
-            break
+    first = next(batches(rows, lambda raw: _weigh(raw.values), FIRST_ROWS), [])
     return first, tuple(dict.fromkeys(column for raw in first for column in raw.values))
 
 
@@ -149,9 +130,8 @@ def _roles_played(rows: list[dict[str, Any]], roles: Roles, flags: ColumnFlags) 
     return {role: columns for role, columns in played.items() if columns}
 
 
-def _check_columns(columns: tuple[str, ...], flags: ColumnFlags) -> bool:
+def _check_columns(columns: tuple[str, ...], roles: Roles, flags: ColumnFlags) -> bool:
     """Raise if the file lacks a role, and return whether each row must have a gold."""
-    roles = find_roles(columns, flags)
     if not (roles.prompt or roles.conversation or roles.problem):
         raise DataError(
             "no column holds the question (problem, question, query, prompt, messages or conversations). Name it "
@@ -179,9 +159,7 @@ def _read_row(raw: RawRow, layout: Layout, origin: str, needs_gold: bool) -> Rea
         return ReadRow(Row(), origin, str(error))
     except RecursionError:  # a list that is written out in a cell
         return ReadRow(Row(), origin, f"it {ROW_TOO_DEEP}")
-    size = embedded_bytes(row) + sum(map(len, row_texts(row))) + _weigh(row.extras)
-    size += sum(len(frame["path"] or "") for video in row.videos for frame in video["frames"] or ())
-    if size > MAX_ROW_BYTES:
+    if (size := _weigh(vars(row), depth=5)) > MAX_ROW_BYTES:
         return ReadRow(Row(), origin, f"it {ROW_TOO_LARGE}")
     faults = content_faults(row, needs_gold) + backslash_faults(raw.values, find_roles(tuple(raw.values), layout.flags))
     return ReadRow(row, origin, " Also, ".join(faults) or None, size)

@@ -1,10 +1,10 @@
 """A row before and after its layout is known, and the columns in which the second is stored."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Message
@@ -20,9 +20,15 @@ Faults = dict[int, str]
 """A whole message for each bad row, by its position."""
 
 SHOWN = 20  # of them
+Item = TypeVar("Item")
+BATCH_BYTES = 8 * 2**20
 ORIGIN = "_origin"
 CANONICAL = ("images", "problem", "solution", "worked_answer", "history", "prompt")
 OPTIONAL = ("videos", "tool_turns", "tool_images")  # stored only if some row has them
+
+
+class LayoutError(DataError):
+    """The columns cannot be told apart. That is the file's fault, so skipping a row does not help."""
 
 
 def is_canonical(columns: Iterable[str]) -> bool:
@@ -80,6 +86,19 @@ class Row:
         """Every image, frame and video file that is not a Pillow image."""
         videos = (ref for video in self.videos for ref in video["frames"] or [video])
         return [ref for ref in (*self.images, *self.tool_images, *videos) if isinstance(ref, dict)]
+
+
+def batches(items: Iterable[Item], weigh: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Each has `most` items, or as many as it takes to pass `BATCH_BYTES`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += weigh(item)
+        if len(batch) == most or size > BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 @contextmanager

@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from datasets import Dataset
 from tqdm import tqdm
 
 from vlm_grpo.data.examples import Examples
-from vlm_grpo.data.layouts.image_refs import find_file, locate
+from vlm_grpo.data.layouts.refs import find_file, locate
 from vlm_grpo.data.prompts import PromptStyle
 from vlm_grpo.data.rows import ORIGIN, SHOWN, Faults, list_faults
 from vlm_grpo.data.store.cache import FAULT, FEATURES, OPTIONAL_FEATURES, cache_entry
@@ -39,18 +40,14 @@ def stored_faults(rows: Dataset) -> Faults:
 
 def missing_files(rows: Dataset) -> Faults:
     """Looked for at every start, since media files come and go while the data file stays the same."""
-    faults: Faults = {}
-    missing: Counter[int] = Counter()
+    missing: dict[int, list[str]] = {}
     for index, path, kind in media_paths(rows):
         try:
-            if missing[index] < SHOWN:  # a row may list thousands of frames
+            if len(missing.get(index, ())) < SHOWN:  # a row may list thousands of frames
                 locate(path, kind)
         except DataError as error:
-            missing[index] += 1
-            faults[index] = (
-                f"{faults[index]} Also, {error}" if index in faults else f"{rows.data[ORIGIN][index]}: {error}"
-            )
-    return faults
+            missing.setdefault(index, []).append(str(error))
+    return {index: f"{rows.data[ORIGIN][index]}: {' Also, '.join(faults)}" for index, faults in missing.items()}
 
 
 def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
@@ -59,13 +56,13 @@ def undecodable_rows(rows: Dataset, known: Faults) -> Faults:
     for _, path, _ in media_paths(rows):
         stat = os.stat(found) if (found := find_file(path)) else None
         files.update(repr(stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-    with cache_entry((rows.cache_files, files.hexdigest())) as (folder, scratch):
-        if scratch:
-            indices = [index for index in range(len(rows)) if index not in known]
-            results = decode_rows(Examples(rows), indices, "Checking images", decodable)
-            faults = [(index, str(result)) for index, result in results if isinstance(result, DataError)]
-            (scratch / "faults.json").write_text(json.dumps(faults))
-    return dict(json.loads((folder / "faults.json").read_text()))
+
+    def decode(folder: Path) -> None:
+        results = decode_rows(Examples(rows), sorted(set(range(len(rows))) - set(known)), "Checking images", decodable)
+        faults = [(index, str(result)) for index, result in results if isinstance(result, DataError)]
+        (folder / "faults.json").write_text(json.dumps(faults))
+
+    return dict(json.loads((cache_entry((rows.cache_files, files.hexdigest()), decode) / "faults.json").read_text()))
 
 
 def media_paths(rows: Dataset) -> Iterator[tuple[int, str, str]]:
@@ -88,11 +85,7 @@ def _paths(refs: pa.StructArray, owners: pa.Array, kind: str) -> Iterator[tuple[
 
 
 def decode_rows(
-    examples: Examples,
-    indices: Iterable[int],
-    label: str,
-    look: Callable[[Example], Seen],
-    delay: float = 2,
+    examples: Examples, indices: Iterable[int], label: str, look: Callable[[Example], Seen]
 ) -> Iterator[tuple[int, Seen | DataError]]:
     """What `look` makes of each row, or the row's fault, in order. `look` runs in threads, a few rows ahead."""
 
@@ -104,7 +97,7 @@ def decode_rows(
 
     ahead: deque[Future[tuple[int, Seen | DataError]]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
-        for index in tqdm(indices, label, unit=" rows", delay=delay, disable=not is_main_process()):
+        for index in tqdm(indices, label, unit=" rows", delay=2, disable=not is_main_process()):
             ahead.append(pool.submit(read, index))
             if len(ahead) > THREADS:
                 yield ahead.popleft().result()

@@ -18,8 +18,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from vlm_grpo.data.examples import IN_MEMORY
 from vlm_grpo.data.fingerprints import IMAGE_END, table_rows
-from vlm_grpo.data.layouts.chat import marked_text, unmarked
-from vlm_grpo.data.layouts.image_refs import find_file
+from vlm_grpo.data.layouts.chat import SPEAKERS, turn_texts, unmarked
+from vlm_grpo.data.layouts.refs import find_file
 from vlm_grpo.data.rows import ORIGIN, Row
 from vlm_grpo.errors import ConfigError, DataError
 
@@ -132,11 +132,7 @@ def _stored_rows(dataset: Stored, part: slice) -> list[dict[str, Any]]:
 
 def _question(row: Row) -> str:
     """With its options and earlier turns, whatever its case, its spacing and its system prompt."""
-    if isinstance(row.prompt, list):
-        texts = [marked_text(turn) for turn in row.prompt if turn["role"] != "system"]
-    else:
-        texts = [*(turn["content"] for turn in row.history if turn["role"] != "system"), row.prompt or row.problem]
-    text = " ".join([*texts, *map(str, row.extras.get("choices") or ())])
+    text = " ".join([*turn_texts(row, *SPEAKERS), *map(str, row.extras.get("choices") or ())])
     return ascii(unmarked(text, True).casefold().split())
 
 

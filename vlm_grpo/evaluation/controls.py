@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vlm_grpo.data.lazy_images import LazyImages
+from vlm_grpo.data.images import LazyImages
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import RewardError
 from vlm_grpo.evaluation.intervals import Estimate, estimate

@@ -12,7 +12,7 @@ from peft import PeftModel
 
 from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.data import Examples, drop_bad_rows
-from vlm_grpo.data.video_counts import first_of_each_kind
+from vlm_grpo.data.media_counts import first_of_each_kind
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.build import build_engine, sized
 from vlm_grpo.engines.vllm.blueprint import Blueprint

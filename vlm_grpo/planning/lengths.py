@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_grpo.data import Examples
-from vlm_grpo.data.video_counts import first_of_each_kind
+from vlm_grpo.data.media_counts import first_of_each_kind
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.planning.model import ModelSize

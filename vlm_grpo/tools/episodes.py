@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vlm_grpo.data.lazy_images import LazyImage
+from vlm_grpo.data.images import LazyImage
 from vlm_grpo.engines.base import Job
 from vlm_grpo.errors import Stopped
 from vlm_grpo.families import Family

@@ -7,7 +7,7 @@ from itertools import groupby
 from os.path import commonprefix
 
 from vlm_grpo.data.layouts.chat import marked_text, text_part
-from vlm_grpo.data.layouts.tool_turns import without_nulls
+from vlm_grpo.data.layouts.conversation import without_nulls
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.families.prompting import continuation

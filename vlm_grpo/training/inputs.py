@@ -10,8 +10,8 @@ from trl import ModelConfig, get_quantization_config
 
 from vlm_grpo.checkpoints.comparison import check_before_loading
 from vlm_grpo.data import DataArguments, Examples, PromptStyle, drop_bad_rows, load_eval_sets, load_train_set
+from vlm_grpo.data.media_counts import first_of_each_kind
 from vlm_grpo.data.screening import drop_rows
-from vlm_grpo.data.video_counts import first_of_each_kind
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import Family, family_from_pretrained

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from tests.data.samples import brief, encoded, picture
 from vlm_grpo.data import load_rows
-from vlm_grpo.data.files import json_stream, read_file
+from vlm_grpo.data.files import json_rows
 from vlm_grpo.data.files import text as text_files
+from vlm_grpo.data.files.formats import read_file
 from vlm_grpo.errors import ConfigError, DataError
 
 CSV = 'image,question,answer\nim/é.png,"Two\nlines, ""quoted""",007\nim/é.png,Où?,NA\n'
@@ -130,9 +131,9 @@ def test_a_broken_file_names_the_cause(save, name):
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
 def test_an_oversized_row_is_refused_before_it_is_read_whole(save, name, monkeypatch):
-    for module in (json_stream, text_files):
+    for module in (json_rows, text_files):
         monkeypatch.setattr(module, "MAX_ROW_BYTES", 1000)
-    monkeypatch.setattr(json_stream, "CHUNK", 100)
+    monkeypatch.setattr(json_rows, "CHUNK", 100)
     start = {"a.json": '[{"question": "', "a.jsonl": '{"question": "', "a.csv": "question,answer\n"}[name]
     with pytest.raises(DataError, match="over the limit"):
         brief(
@@ -148,7 +149,7 @@ CELLS = st.recursive(
 @settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.fixed_dictionaries({"a": CELLS, "b": CELLS}), min_size=2, max_size=5), st.integers(8, 40))
 def test_a_streamed_array_equals_the_array_read_whole(save, tmp_path, monkeypatch, rows, chunk):
-    monkeypatch.setattr(json_stream, "CHUNK", chunk)
+    monkeypatch.setattr(json_rows, "CHUNK", chunk)
     text = json.dumps(rows, indent=1)
     save("a.json", text.replace("\n },", "\n }, // more"))
     read = list(read_file(str(tmp_path / "a.json")))

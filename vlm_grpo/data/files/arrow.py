@@ -11,12 +11,11 @@ from datasets import ClassLabel, Dataset, Features
 
 from vlm_grpo.data.layouts.names import GOLD_NAMES, plain_name
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
-from vlm_grpo.data.rows import RawRow
+from vlm_grpo.data.rows import BATCH_BYTES, RawRow
 from vlm_grpo.errors import DataError
 
 LAYOUT_KEY = b"vlm_grpo.layout"
 LAYOUT_VERSION = 2  # 2 added the columns for videos and tool calls; a file without them is written as 1
-BATCH_BYTES = 8 * 2**20
 BATCH_ROWS = 128
 
 
@@ -64,7 +63,7 @@ def _label_names(features: dict[str, Any], named: frozenset[str]) -> dict[str, l
     }
 
 
-def _read_batches(batches: Iterable[Any], labels: dict[str, list[str]]) -> Iterator[RawRow]:
+def _read_batches(batches: Iterable[pa.RecordBatch | pa.Table], labels: dict[str, list[str]]) -> Iterator[RawRow]:
     for batch in batches:
         columns = {name: _to_python(batch[name]) for name in batch.schema.names}
         for name, classes in labels.items():
@@ -73,7 +72,7 @@ def _read_batches(batches: Iterable[Any], labels: dict[str, list[str]]) -> Itera
             yield RawRow(dict(zip(columns, cells, strict=True)))
 
 
-def _to_python(column: Any) -> list[Any]:
+def _to_python(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     if pa.types.is_float32(column.type):  # or the gold 0.1 would read 0.10000000149
         return [None if text is None else float(text) for text in column.cast(pa.string()).to_pylist()]
     values = column.to_pylist()

@@ -18,8 +18,8 @@ from vlm_grpo.errors import DataError
 from vlm_grpo.terminal import printable
 
 JSON, TABLE, PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
-FORMATS = (*JSON, *TABLE, *PARQUET, ".arrow")
 WORKBOOK = (".xlsx", ".xlsm")
+FORMATS = (*JSON, *TABLE, *PARQUET, ".arrow", *WORKBOOK)
 TEXT = (*JSON, *TABLE, ".txt")
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def read_file(name: str, encoding: str | None = None) -> Iterator[RawRow]:
     check_encoding(encoding)
     path = Path(name).expanduser()
     with reading(name), tempfile.NamedTemporaryFile(suffix=".jsonl") as copy:
-        if not (path.is_file() and file_format(path) in (*FORMATS, *WORKBOOK)):  # the readers need to seek
+        if not (path.is_file() and file_format(path) in FORMATS):  # the readers need to seek
             with nullcontext(sys.stdin.buffer) if name == "-" else path.open("rb") as source:
                 shutil.copyfileobj(source, copy)
             copy.flush()

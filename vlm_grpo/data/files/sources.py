@@ -91,16 +91,16 @@ def _shards(source: str, config: str | None, split: str | None) -> list[Shard]:
         raise DataError(f"{source}: a file has no splits or configurations. Pass {name} alone.")
     if files:
         return [_file_shard(file) for file in files]
-    if file_format(path) in (*FORMATS, *WORKBOOK) or not HUB_NAME.fullmatch(name):
+    if file_format(path) in FORMATS or not HUB_NAME.fullmatch(name):
         raise DataError(f"{name} does not exist (the working folder is {os.getcwd()}). Correct the path.")
     return [_hub_shard(name, config, split, os.getcwd())]
 
 
 def _file_shard(path: Path) -> Shard:
-    if file_format(path) not in (*FORMATS, *WORKBOOK, ".txt") or not path.is_file():
+    if file_format(path) not in (*FORMATS, ".txt") or not path.is_file():
         raise DataError(
-            f"{path} is not a file of a known kind ({', '.join((*FORMATS, *WORKBOOK))}). Save a spreadsheet as "
-            ".xlsx, and unpack an archive."
+            f"{path} is not a file of a known kind ({', '.join(FORMATS)}). Save a spreadsheet as .xlsx, and unpack an "
+            "archive."
         )
     return Shard(str(path), os.path.abspath(path.parent), path)
 
@@ -114,10 +114,10 @@ def _folder_shards(folder: Path, config: str | None, split: str | None, is_chose
     if config and not (folder / config).is_dir():
         raise DataError(f"{folder} has no configuration {config}. Leave it out, or name one of its subfolders.")
     folder = folder / config if config else folder
+    split_of = {file: _split_of(str(file.relative_to(folder)), split) for file in _data_files(folder)}
     splits: dict[str, list[Path]] = {}
-    found = _data_files(folder)
-    for file in _preferred(found):
-        splits.setdefault(_split_of(str(file.relative_to(folder)), split), []).append(file)
+    for file in _preferred(list(split_of)):
+        splits.setdefault(split_of[file], []).append(file)
     if not splits:
         raise DataError(
             f"{folder} holds no data file. An image folder needs a metadata.jsonl or metadata.csv with the columns "
@@ -125,15 +125,13 @@ def _folder_shards(folder: Path, config: str | None, split: str | None, is_chose
         )
     unsplit = list(splits) == [""] and split in (None, "train")
     files = splits[""] if unsplit else _choose_split(str(folder), {k: v for k, v in splits.items() if k}, split)
-    split_of = {file: _split_of(str(file.relative_to(folder)), split) for file in found if file.name != SFT_FILE}
-    own = split_of.get(files[0], "")
     # A file that names no split would be training data if it were alone.
-    alike = {"", "train"} if own in ("", "train") and not is_chosen else {own}
-    more = [file for file in split_of if split_of[file] in alike and file not in files]
+    alike = {"", "train"} if split_of[files[0]] in ("", "train") and not is_chosen else {split_of[files[0]]}
+    more = [file for file in split_of if split_of[file] in alike and file not in files and file.name != SFT_FILE]
     if any(_holds_rows(file, like=files[0]) for file in more[:PEEKED]):
         files = sorted(files + [file for file in more if _holds_rows(file, like=files[0])])
     stems = {str(file).lower().removesuffix(".gz").removesuffix(file_format(file)) for file in files}
-    if len(stems) < len(files) or len({split_of.get(file, own) for file in files}) > 1:
+    if len(stems) < len(files) or len({split_of[file] for file in files}) > 1:
         raise DataError(
             f"It is not clear which files of {folder} are meant, since some may be copies or another split: "
             f"{', '.join(map(str, files[:8]))}. Name each in place of the folder, as in --dataset_name FILE FILE."
@@ -161,7 +159,7 @@ def _split_of(path: str, wanted: str | None) -> str:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    found, kinds = [], (*FORMATS, *WORKBOOK, *OTHER_SHEETS)
+    found, kinds = [], (*FORMATS, *OTHER_SHEETS)
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         names = [name for name in files if name.lower().removesuffix(".gz").endswith(kinds)]

@@ -5,7 +5,7 @@ import gzip
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
 from vlm_grpo.errors import ConfigError, DataError
@@ -61,5 +61,5 @@ def bounded_lines(file: TextIO) -> Iterator[str]:
         yield line.lstrip("\ufeff").rstrip("\x1a")  # joined files have marks inside; DOS ends a file with Ctrl-Z
 
 
-def _open_bytes(path: Path) -> Any:
+def _open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.data.files.tables import HEADER_WITHIN, header_among, table_rows
-from vlm_grpo.data.layouts.image_refs import looks_like_image
 from vlm_grpo.data.layouts.names import QUESTION_NAMES, plain_name
+from vlm_grpo.data.layouts.refs import looks_like_image
 from vlm_grpo.data.limits import MAX_WORKBOOK_BYTES
 from vlm_grpo.data.rows import RawRow
 from vlm_grpo.errors import DataError
@@ -89,15 +89,12 @@ def _text(cell: Any) -> str:
         return _number(value, cell.number_format)
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    if isinstance(value, datetime.time | datetime.timedelta):
-        seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else _seconds(value)
-        minutes, second = divmod(round(seconds), 60)
+    if isinstance(value, datetime.time):
+        value = datetime.timedelta(hours=value.hour, minutes=value.minute, seconds=value.second)
+    if isinstance(value, datetime.timedelta):
+        minutes, second = divmod(round(value.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}" + f":{second:02}" * bool(second or "s" in cell.number_format)
     return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n").strip()
-
-
-def _seconds(time: datetime.time) -> int:
-    return (time.hour * 60 + time.minute) * 60 + time.second
 
 
 def _number(value: float, shown_as: str) -> str:

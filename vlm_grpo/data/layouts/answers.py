@@ -9,10 +9,11 @@ from typing import Any
 
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import ColumnFlags, LayoutError, Roles, ambiguous, columns_found, filled, find_roles
+from vlm_grpo.data.layouts.columns import ColumnFlags, Roles, ambiguous, columns_found, filled, find_roles
 from vlm_grpo.data.layouts.golds import as_text, as_value, bare_gold, leads_to
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.options import Options, read_options
+from vlm_grpo.data.rows import LayoutError
 from vlm_grpo.errors import DataError
 
 NAMES_AN_OPTION = re.compile(r"\(?(?:[A-Za-z]|\d)\)?")

@@ -4,12 +4,14 @@ import json
 from typing import Any
 
 from vlm_grpo.data.layouts.golds import as_value
-from vlm_grpo.data.layouts.video_refs import refuse_cut
+from vlm_grpo.data.layouts.refs import refuse_cut
+from vlm_grpo.data.rows import Row
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Message
 
 MARKER, VIDEO_MARKER = "<image>", "<video>"
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
+SPEAKERS = ("user", "assistant", "tool")
 CALL = "function_call"  # a turn whose text is a tool call
 ROLES |= {"tool_call": CALL, "observation": "tool", "tool_response": "tool"}
 IMAGE_KEYS = ("image", "image_url", "url", "path", "base64")
@@ -30,23 +32,13 @@ def as_turns(value: Any) -> list[Any] | None:
     return value
 
 
-def take_media(messages: list[Message], kind: str, listed: list[Any]) -> list[Any]:
-    """The images or the videos in their order: those that the parts carry, which are taken out, and the listed ones."""
-    carried = [part.pop(kind, None) for message in messages for part in message["content"] if part["type"] == kind]
-    if all(each is None for each in carried) or (None not in carried and len(listed) == len(carried)):
-        return listed
-    waiting = list(listed)
-    ordered = [waiting.pop(0) if each is None and waiting else each for each in carried]
-    return [each for each in ordered if each is not None] + waiting
-
-
 def read_turn(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise DataError(f"a turn is {turn!r:.60}. Give each turn a `role` and a `content`.")
     rest = {key: value for key, value in turn.items() if value is not None}
     role = str(rest.pop("role", None) or rest.pop("from", None)).strip().lower()
     role = ROLES.get(role, role)
-    if role not in ("system", "user", "assistant", "tool", CALL):
+    if role not in ("system", *SPEAKERS, CALL):
         raise DataError(f"a turn has the role {role!r:.40}. Use system, user or assistant (or human and gpt).")
     content = rest.pop("content") if "content" in rest else rest.pop("value", "")
     if role in (CALL, "tool") and isinstance(content, dict):
@@ -86,6 +78,13 @@ def text_part(text: str) -> Part:
 def marked_text(message: Message) -> str:
     """A turn as one string, with a marker for each image or video part."""
     return "".join(part.get("text", f"<{part['type']}>") for part in message["content"])
+
+
+def turn_texts(row: Row, *roles: str) -> list[str]:
+    """Of the prompt's turns that have one of these roles, with their markers."""
+    if isinstance(row.prompt, list):
+        return [marked_text(turn) for turn in row.prompt if turn["role"] in roles]
+    return [turn["content"] for turn in row.history if turn["role"] in roles] + [row.prompt or row.problem]
 
 
 def unmarked(text: str, has_videos: bool) -> str:

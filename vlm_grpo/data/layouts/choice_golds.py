@@ -8,9 +8,9 @@ from itertools import islice
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from vlm_grpo.data.layouts.columns import LayoutError
 from vlm_grpo.data.layouts.golds import as_text, as_value, bare_gold
 from vlm_grpo.data.layouts.options import Options, unlabelled
+from vlm_grpo.data.rows import LayoutError
 from vlm_grpo.errors import DataError
 
 GOLD_FORMATS = ("letter", "text", "index0", "index1")

@@ -10,15 +10,11 @@ from typing import Any
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.golds import as_text, is_blank
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.errors import DataError
+from vlm_grpo.data.rows import LayoutError
 
 NONE = "none"  # as a column flag: the data has no such column
 PATTERN_FIELD = re.compile(r"\{([^{}:]+)(?::(0\d{1,2})d?)?\}")
 Tiers = tuple[tuple[str, ...], ...]
-
-
-class LayoutError(DataError):
-    """The columns cannot be told apart. That is the file's fault, so skipping a row does not help."""
 
 
 @dataclass(frozen=True)
@@ -143,10 +139,6 @@ def fill_pattern(pattern: str, values: dict[str, Any]) -> str | None:
     return PATTERN_FIELD.sub(lambda match: text(match).zfill(int(match[2] or 0)), pattern)
 
 
-def flag_name(role: str) -> str:
-    return role if role.endswith("_pattern") else f"{role}_column"
-
-
 def listed(flag: str | None) -> list[str]:
     return [name.strip() for name in flag.split(",")] if flag and flag != NONE else []
 
@@ -176,6 +168,10 @@ def filled(values: dict[str, Any], tiers: Tiers) -> dict[str, Any]:
         if found := {column: value for column in tier if not is_blank(value := cell(values, column))}:
             return found
     return {}
+
+
+def columns_in(*roles: Tiers) -> list[str]:
+    return [column for role in roles for tier in role for column in tier]
 
 
 def ambiguous(role: str, flag: str, rivals: dict[str, Any], values: dict[str, Any]) -> LayoutError:

@@ -6,8 +6,9 @@ from typing import Any
 
 from vlm_grpo.data.images import upright_size
 from vlm_grpo.data.layouts.chat import as_turns
-from vlm_grpo.data.layouts.columns import LayoutError, Roles
+from vlm_grpo.data.layouts.columns import Roles, columns_in
 from vlm_grpo.data.layouts.golds import as_value
+from vlm_grpo.data.rows import LayoutError
 from vlm_grpo.errors import DataError
 
 PLACEHOLDER = re.compile(r"<ref-object>|(?:<bbox>)+")
@@ -40,8 +41,8 @@ def with_objects(values: dict[str, Any], roles: Roles, images: list[Any]) -> dic
             return {key: fill(item) for key, item in value.items()}
         return [fill(item) for item in value] if isinstance(value, list) else value
 
-    spoken = (roles.history, roles.prompt, roles.conversation, roles.problem, roles.worked, roles.solution)
-    columns = dict.fromkeys(column for role in spoken for tier in role for column in tier if column in values)
+    spoken = columns_in(roles.history, roles.prompt, roles.conversation, roles.problem, roles.worked, roles.solution)
+    columns = dict.fromkeys(column for column in spoken if column in values)
     return values | {column: fill(as_turns(values[column]) or values[column]) for column in columns}
 
 

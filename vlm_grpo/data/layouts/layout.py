@@ -2,47 +2,28 @@
 
 import json
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.answers import Answers, read_answers
-from vlm_grpo.data.layouts.chat import (
-    MARKER,
-    VIDEO_MARKER,
-    as_turns,
-    count_parts,
-    marked_text,
-    place_media,
-    read_turn,
-)
+from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, as_turns, count_parts, place_media, turn_texts
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import (
-    NONE,
-    ColumnFlags,
-    LayoutError,
-    Roles,
-    ambiguous,
-    cell,
-    fill_pattern,
-    filled,
-    find_roles,
-)
-from vlm_grpo.data.layouts.conversation import read_conversation, read_turns, recorded_completion, split_conversation
+from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, ambiguous, cell, fill_pattern, filled, find_roles
+from vlm_grpo.data.layouts.conversation import calls_tools, earlier_turns, read_conversation, read_turns, split_turns
 from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.grounding import with_objects
-from vlm_grpo.data.layouts.image_refs import find_file, read_refs
+from vlm_grpo.data.layouts.media_columns import frame_rate, read_images, read_videos
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.layouts.tool_turns import calls_tools
-from vlm_grpo.data.layouts.unread import IMAGE, VIDEO, refuse_audio, refuse_cut_columns, user_texts
-from vlm_grpo.data.layouts.video_columns import frame_rate, read_videos, video_cells, with_video_marker
-from vlm_grpo.data.layouts.video_r1 import read_video_r1
-from vlm_grpo.data.layouts.video_refs import looks_like_video, read_video_ref, read_video_refs
-from vlm_grpo.data.rows import CANONICAL, OPTIONAL, ORIGIN, Row, is_canonical
+from vlm_grpo.data.layouts.refs import find_file, looks_like_video, read_refs, read_video_ref, read_video_refs
+from vlm_grpo.data.layouts.unread import IMAGE, VIDEO, refuse_audio, refuse_cut_columns
+from vlm_grpo.data.rows import CANONICAL, OPTIONAL, ORIGIN, LayoutError, Row, is_canonical
 from vlm_grpo.errors import DataError
 
+# Video-R1's own rewards for these are a word error rate, ROUGE and a relative error. Ours are the nearest that we have.
+VIDEO_R1_GRADERS = {"OCR": "edit_distance", "free-form": "edit_distance", "regression": "numeric"}
 INLINE_IMAGE = re.compile(r"<img>([^<>\n]+)</img>")  # Qwen-VL's
 
 
@@ -62,7 +43,7 @@ class Layout:
     def read(self, values: dict[str, Any]) -> Row:
         roles, reply = find_roles(tuple(values), self.flags), None
         if is_canonical(values) and not self.flags.name_canonical_roles:
-            row = self._read_stored(values)
+            row = self._read_stored(values, roles)
             if self.in_memory and ORIGIN in values:  # its answers were read when it was loaded
                 return row
             roles = replace(roles, solution=(("solution",),), worked=(("worked_answer",),))
@@ -71,21 +52,23 @@ class Layout:
             row, values, reply = self._read_columns(values, roles)
         refuse_audio(values, row.problem, bool(row.images or row.videos))
         answers = Answers(None, bare_gold(as_text(values.get("solution"))), None, [], {})
-        with suppress(*[DataError] * self.is_for_trl(values)):  # a script's own rewards know which column they mean
+        with suppress(DataError) if self.is_for_trl(values) else nullcontext():  # its rewards know their columns
             answers = read_answers(values, roles, reply)
             answers.in_letters(self.gold_format)
         answers.accept_yes_or_no(row.problem, self.is_binary)
         row.solution, row.worked_answer = answers.gold, answers.worked
-        read_video_r1(row, values)
+        if values.keys() >= {"path", "data_type", "problem_type"}:
+            _read_video_r1(row, values)
         row.extras = _with_own_names(row.extras, answers.columns)
         return row
 
     def is_for_trl(self, values: dict[str, Any]) -> bool:
         return self.in_memory and values.get("prompt") is not None and not is_canonical(values)
 
-    def _read_stored(self, values: dict[str, Any]) -> Row:
-        """A script may have set `prompt` on rows that it loaded, in any form that TRL takes."""
+    def _read_stored(self, values: dict[str, Any], roles: Roles) -> Row:
+        """A script may have set `prompt` or `history` on rows that it loaded, in any form that a file may have."""
         row = Row.from_columns(values)
+        row.history = row.history and earlier_turns(values, replace(roles, system=()), set())
         row.images, row.videos = read_refs(row.images, self.folders), read_video_refs(row.videos, self.folders)
         if not (row.images or row.videos or is_blank(row.extras.get("video"))):
             raise DataError("it has a column `video`, but rows that are loaded have theirs in `videos`. Rename it.")
@@ -98,22 +81,15 @@ class Layout:
     def _read_columns(self, values: dict[str, Any], roles: Roles) -> tuple[Row, dict[str, Any], str | None]:
         """The row less its answers, the values with their placeholders filled, and the assistant's last reply."""
         used: set[str] = set()
-        row = Row(images=self._read_images(values, roles, used))
-        self._read_videos(row, values, roles, used)
+        row = self._read_media(values, roles, used)
         values = with_objects(values, roles, row.images)
         reply = self._read_question(row, values, roles, used)
-        if not row.images and self.flags.image != NONE:
-            self._read_inline_images(row)
+        if not row.images and self.flags.image != NONE and row.prompt is None:
+            row.images = INLINE_IMAGE.findall("".join(turn["content"] for turn in row.history) + row.problem)
+            if row.images:
+                _mark_media(row, INLINE_IMAGE, MARKER)
         self._settle_media(row, values)
-        if row.videos:
-            refuse_cut_columns(values, roles)
-        is_for_trl = self.is_for_trl(values)
-        if self.flags.video != NONE and not row.videos:
-            VIDEO.refuse_unread(values, roles, row, self.has_videos, is_for_trl)
-        if self.flags.image != NONE and not (row.videos or row.images or row.tool_images):
-            IMAGE.refuse_unread(values, roles, row, self.has_images, is_for_trl)
-        if not (row.videos or row.images or row.tool_images or is_for_trl):
-            self._refuse_empty_cell(values, roles)
+        self._refuse_unread(row, values, roles)
         golds = filled(values, roles.solution) | filled(values, roles.worked)
         row.extras = _extras(values, used | {column for column in golds if plain_name(column) in CANONICAL})
         if not (row.images or row.videos or is_blank(row.extras.get("video"))):  # a flag said to ignore it
@@ -122,62 +98,53 @@ class Layout:
             row.extras["tools"] = json.dumps(tools, default=str)
         return row, values, reply
 
-    def _refuse_empty_cell(self, values: dict[str, Any], roles: Roles) -> None:
-        named = self.flags.columns()
-        columns = chain(*roles.image, roles.image_series, *roles.video, named["image_pattern"], named["video_pattern"])
-        cells = {column: cell(values, column) for column in columns}
-        if cells and all(each in ("", None) for each in cells.values()) and (self.is_table or "" in cells.values()):
-            raise DataError(
-                f"the column {min(cells)} is empty, so the row has no image or video. Fill it in, or write [] if the "
-                "question needs none."
-            )
-
-    def _read_images(self, values: dict[str, Any], roles: Roles, used: set[str]) -> list[Any]:
-        if self.flags.image_pattern:
-            return read_refs(fill_pattern(self.flags.image_pattern, values), self.folders)
-        cells = {column: read_refs(value, self.folders) for column, value in filled(values, roles.image).items()}
-        series = {name: refs for name in roles.image_series if (refs := read_refs(cell(values, name), self.folders))}
-        used.update(cells, roles.image_series, ("image", "images") if roles.image else ())
-        embedded = {name: refs for name, refs in cells.items() if any(map(_is_embedded, refs))}
-        rivals = list((embedded or cells).values())
-        if any(refs != rivals[0] for refs in rivals):
-            raise ambiguous("image", "--image_column", cells, values)
-        if not rivals:
-            return [ref for refs in series.values() for ref in refs]
-        more = {name: refs for name, refs in series.items() if name[-1].isdigit() and refs[0] not in rivals[0]}
-        if more and not re.search(r"\D2$", next(iter(more))):  # `image` and `image_2` are a series too
-            raise ambiguous("image", "--image_column", cells | more, values)
-        return rivals[0] + [ref for refs in more.values() for ref in refs]
-
-    def _read_videos(self, row: Row, values: dict[str, Any], roles: Roles, used: set[str]) -> None:
-        """A column such as `file_name` or Video-R1's `path` may hold either kind."""
+    def _read_media(self, values: dict[str, Any], roles: Roles, used: set[str]) -> Row:
+        flags, folders = self.flags, self.folders
+        if flags.image_pattern:
+            files = read_refs(fill_pattern(flags.image_pattern, values), folders)
+        else:
+            files = read_images(values, roles, folders, used)
+        # A column such as `file_name` or Video-R1's `path` may hold either kind.
         said = "path" in used and values.get("data_type") == "video"
-        moved = [ref for ref in row.images if said or looks_like_video(ref)]
-        row.images = [ref for ref in row.images if ref not in moved] if moved else row.images
-        if self.flags.video != NONE and (moved or roles.video or self.flags.video_pattern):
-            row.videos = read_videos(values, roles, self.flags, self.folders, bool(row.images))
-            row.videos = row.videos or read_video_refs(moved)
-            for column, value in () if row.videos or self.in_memory else filled(values, roles.video).items():
-                if looks_like_video(value) and find_file(read_video_ref(value, self.folders)["path"] or ""):
-                    raise LayoutError(f"it has an image and a video. Pass --video_column {column}, or none.")
-            used.update(video_cells(values, roles, bool(row.images)))
+        moved = [ref for ref in files if said or looks_like_video(ref)]
+        row = Row(images=[ref for ref in files if ref not in moved])
+        if flags.video_pattern:
+            row.videos = read_video_refs(fill_pattern(flags.video_pattern, values) or moved, folders)
+        elif flags.video != NONE and (moved or roles.video):
+            row.videos = read_videos(values, roles, folders, used, bool(row.images)) or read_video_refs(moved)
+        for column, value in () if row.videos or self.in_memory else filled(values, roles.video).items():
+            if looks_like_video(value) and find_file(read_video_ref(value, folders)["path"] or ""):
+                raise LayoutError(f"it has an image and a video. Pass --video_column {column}, or none.")
+        return row
 
     def _settle_media(self, row: Row, values: dict[str, Any]) -> None:
         """Once the turns are read, which may have carried some."""
         row.images, row.tool_images = read_refs(row.images, self.folders), read_refs(row.tool_images, self.folders)
         row.videos = [read_video_ref(video, self.folders, frame_rate(values)) for video in row.videos]
-        if isinstance(row.prompt, list):
-            if row.images or row.videos or count_parts(row.prompt, "image") or not self.in_memory:
-                row.prompt = place_media(row.prompt, len(row.images), len(row.videos))
-        elif row.videos and not row.images and not any(VIDEO_MARKER in text for text in user_texts(row)):
-            row.problem = with_video_marker(row.problem)
-            row.history = [turn | {"content": with_video_marker(turn["content"])} for turn in row.history]
+        if row.videos and not row.images and not any(VIDEO_MARKER in text for text in turn_texts(row, "user", "tool")):
+            _mark_media(row, re.compile(MARKER), VIDEO_MARKER)  # LLaVA's video sets mark a video as an image
+        reads_markers = row.images or row.videos or not self.in_memory  # in TRL's text rows, <image> is a word
+        if isinstance(row.prompt, list) and (reads_markers or count_parts(row.prompt, "image")):
+            row.prompt = place_media(row.prompt, len(row.images), len(row.videos))
 
-    def _read_inline_images(self, row: Row) -> None:
-        if row.prompt is None and "</img>" in (text := "".join(turn["content"] for turn in row.history) + row.problem):
-            row.images = read_refs(INLINE_IMAGE.findall(text), self.folders)
-            row.problem = INLINE_IMAGE.sub(MARKER, row.problem)
-            row.history = [turn | {"content": INLINE_IMAGE.sub(MARKER, turn["content"])} for turn in row.history]
+    def _refuse_unread(self, row: Row, values: dict[str, Any], roles: Roles) -> None:
+        if row.videos:
+            return refuse_cut_columns(values, roles)
+        is_for_trl = self.is_for_trl(values)
+        if self.flags.video != NONE:
+            VIDEO.refuse_unread(values, roles, row, self.has_videos, is_for_trl)
+        if row.images or row.tool_images:
+            return
+        if self.flags.image != NONE:
+            IMAGE.refuse_unread(values, roles, row, self.has_images, is_for_trl)
+        named = self.flags.columns()
+        columns = chain(*roles.image, roles.image_series, *roles.video, named["image_pattern"], named["video_pattern"])
+        cells = {} if is_for_trl else {column: cell(values, column) for column in columns}
+        if cells and all(each in ("", None) for each in cells.values()) and (self.is_table or "" in cells.values()):
+            raise DataError(
+                f"the column {min(cells)} is empty, so the row has no image or video. Fill it in, or write [] if the "
+                "question needs none."
+            )
 
     def _read_question(self, row: Row, values: dict[str, Any], roles: Roles, used: set[str]) -> str | None:
         """Fill in the row's prompt, and return the assistant's reply if the conversation ends with one."""
@@ -195,18 +162,19 @@ class Layout:
             raise DataError(f"`{column}` holds {value!r:.60}. Give a list of turns, each with a role and content.")
         if turns is None and not own:
             row.problem = as_text(value) or ""
-            row.history = _earlier_turns(values, roles, used)
+            row.history = earlier_turns(values, roles, used)
             return None
-        recorded = recorded_completion(values)
+        completion = as_turns(values.get("completion")) or []
+        recorded = completion if calls_tools(completion) else []
         has_media = row.images or row.videos or self.has_images or self.has_videos
         if turns is None and not (has_media or recorded or (MARKER in str(value) and not is_whole)):
             row.prompt = row.problem = str(value)
             return None
         turns = turns or [{"role": "user", "content": value}]
-        before, after = (read_turns(turns), read_turns(recorded)) if is_whole else split_conversation(turns + recorded)
+        before, after = (read_turns(turns), read_turns(recorded)) if is_whole else split_turns(turns + recorded)
         reply = read_conversation(row, before, after, own)
         if not own and all(turn["role"] != "system" for turn in row.history):
-            row.history = _earlier_turns(values, roles, used) + row.history
+            row.history = earlier_turns(values, roles, used) + row.history
         return reply
 
 
@@ -227,25 +195,22 @@ def _question_cells(values: dict[str, Any], roles: Roles) -> tuple[bool, dict[st
     return False, cells
 
 
-def _is_embedded(ref: Any) -> bool:
-    return not isinstance(ref, dict) or ref["bytes"] is not None
+def _mark_media(row: Row, written: re.Pattern[str], marker: str) -> None:
+    """Put our marker in the turns, in the place of another trainer's."""
+    if isinstance(row.prompt, list):
+        for part in (part for turn in row.prompt for part in turn["content"] if "text" in part):
+            part["text"] = written.sub(marker, part["text"])
+    else:
+        row.problem = written.sub(marker, row.problem)
+        row.history = [turn | {"content": written.sub(marker, turn["content"])} for turn in row.history]
 
 
-def _earlier_turns(values: dict[str, Any], roles: Roles, used: set[str]) -> list[dict[str, str]]:
-    """ms-swift keeps the system turn, and earlier exchanges as pairs, in columns of their own."""
-    systems = filled(values, roles.system).values()
-    turns = [{"role": "system", "content": text} for text in systems if isinstance(text, str)]
-    for column, pairs in filled(values, roles.history).items():
-        if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            used.add(column)
-            for question, reply in pairs:
-                turns += [{"role": "user", "content": str(question)}, {"role": "assistant", "content": str(reply)}]
-        elif earlier := as_turns(pairs):
-            used.add(column)
-            if calls_tools(earlier):
-                raise DataError(f"`{column}` holds tool calls. Put the whole conversation in `messages`.")
-            turns += [{"role": turn["role"], "content": marked_text(turn)} for turn in map(read_turn, earlier)]
-    return turns
+def _read_video_r1(row: Row, values: dict[str, Any]) -> None:
+    """`problem_type` chooses the grader, and `process` is the reasoning that leads to the gold."""
+    if grader := VIDEO_R1_GRADERS.get(str(values["problem_type"])):
+        row.extras.setdefault("grader", grader)
+    if isinstance(values.get("process"), str) and values["process"].strip() and row.solution:
+        row.worked_answer = f"{values['process'].strip()}\n<answer>{row.solution}</answer>"
 
 
 def _extras(values: dict[str, Any], used: set[str]) -> dict[str, Any]:

@@ -4,10 +4,7 @@ import re
 from functools import lru_cache
 
 PROMPT = (("prompt",),)
-CONVERSATION = (
-    ("messages", "conversations", "conversation"),
-    ("message", "texts"),
-)  # the last two only if they hold turns
+CONVERSATION = (("messages", "conversations", "conversation"), ("message", "texts"))  # those two if they hold turns
 PROBLEM = (("problem", "question", "query"), ("instruction", "input", "question_text"), ("problem_text",), ("text",))
 SOLUTION = (
     ("solution", "answer", "ground_truth", "groundtruth", "reward_model", "gt_answer", "final_answer", "gold"),

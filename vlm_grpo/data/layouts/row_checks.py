@@ -5,16 +5,9 @@ import re
 from string import ascii_uppercase
 from typing import Any
 
-from vlm_grpo.data.layouts.chat import marked_text
-from vlm_grpo.data.layouts.columns import Roles, cell
-from vlm_grpo.data.limits import (
-    MAX_LISTED_FRAMES,
-    MAX_ROW_BYTES,
-    MAX_ROW_IMAGES,
-    MAX_ROW_VIDEOS,
-    MAX_TEXT_CHARACTERS,
-    ROW_TOO_LARGE,
-)
+from vlm_grpo.data import limits
+from vlm_grpo.data.layouts.chat import SPEAKERS, turn_texts
+from vlm_grpo.data.layouts.columns import Roles, cell, columns_in
 from vlm_grpo.data.prompts import row_turns, shown_options
 from vlm_grpo.data.rows import Row
 from vlm_grpo.errors import DataError
@@ -27,30 +20,21 @@ EATEN_BACKSLASH = re.compile(
 ESCAPES = dict(zip("\a\b\f\n\r\t\v", "abfnrtv", strict=True))
 
 
-def embedded_bytes(row: Row) -> int:
-    return sum(len(ref["bytes"] or b"") for ref in row.files())
-
-
-def row_texts(row: Row) -> list[str]:
-    asked = [marked_text(turn) for turn in row.prompt] if isinstance(row.prompt, list) else [row.problem]
-    asked += [json.dumps(row.tool_turns, ensure_ascii=False, default=str)] if row.tool_turns else []
-    return [*asked, *(turn["content"] for turn in row.history), row.solution or "", row.worked_answer or ""]
-
-
 def check_limits(row: Row) -> None:
     """Raise for a row that cannot even be stored."""
     for kind, count, most in (
-        ("images", len(row.images) + len(row.tool_images), MAX_ROW_IMAGES),
-        ("videos", len(row.videos), MAX_ROW_VIDEOS),
-        ("listed frames", sum(len(video["frames"] or ()) for video in row.videos), MAX_LISTED_FRAMES),
+        ("images", len(row.images) + len(row.tool_images), limits.MAX_ROW_IMAGES),
+        ("videos", len(row.videos), limits.MAX_ROW_VIDEOS),
+        ("listed frames", sum(len(video["frames"] or ()) for video in row.videos), limits.MAX_LISTED_FRAMES),
     ):
         if count > most:
             raise DataError(f"it has {count:,} {kind}, over the limit of {most:,} per row. Split the row.")
-    if embedded_bytes(row) > MAX_ROW_BYTES:
-        raise DataError(f"it {ROW_TOO_LARGE}")
-    texts = row_texts(row)
-    if (length := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:
-        raise DataError(f"it has {length:,} characters of text, over the limit of {MAX_TEXT_CHARACTERS:,}. Shorten it.")
+    if sum(len(ref["bytes"] or b"") for ref in row.files()) > limits.MAX_ROW_BYTES:
+        raise DataError(f"it {limits.ROW_TOO_LARGE}")
+    texts = [*turn_texts(row, "system", *SPEAKERS), row.solution or "", row.worked_answer or ""]
+    texts += [json.dumps(row.tool_turns, ensure_ascii=False, default=str)] if row.tool_turns else []
+    if (length := sum(map(len, texts))) > (most := limits.MAX_TEXT_CHARACTERS):
+        raise DataError(f"it has {length:,} characters of text, over the limit of {most:,}. Shorten it.")
     try:
         "".join([*texts, *(ref["path"] or "" for ref in row.files())]).encode()
     except UnicodeEncodeError as error:
@@ -75,8 +59,8 @@ def content_faults(row: Row, needs_gold: bool) -> list[str]:
 
 def backslash_faults(values: dict[str, Any], roles: Roles) -> list[str]:
     """In the cells as they were written, since stripping white space would hide a form feed."""
-    spoken = (roles.prompt, roles.conversation, roles.problem, roles.solution, roles.answers, roles.options)
-    for column in (*(column for role in spoken for tier in role for column in tier), *roles.option_series):
+    spoken = columns_in(roles.prompt, roles.conversation, roles.problem, roles.solution, roles.answers, roles.options)
+    for column in (*spoken, *roles.option_series):
         if found := _eaten_backslash(cell(values, column)):
             meant = "\\" + ESCAPES[found[0]] + found[1:]
             return [f"`{column}` has a control character where {meant} was meant. Write each backslash twice."]

@@ -7,13 +7,12 @@ from string import ascii_uppercase
 from typing import Any
 
 from vlm_grpo.data.layouts import names
-from vlm_grpo.data.layouts.chat import as_turns, marked_text
-from vlm_grpo.data.layouts.columns import LayoutError, Roles, columns_found, filled
+from vlm_grpo.data.layouts.chat import as_turns, turn_texts
+from vlm_grpo.data.layouts.columns import Roles, columns_found, columns_in, filled
 from vlm_grpo.data.layouts.golds import as_text, as_value, is_blank
-from vlm_grpo.data.layouts.image_refs import looks_like_image
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.layouts.video_refs import looks_like_video
-from vlm_grpo.data.rows import Row
+from vlm_grpo.data.layouts.refs import looks_like_image, looks_like_video
+from vlm_grpo.data.rows import LayoutError, Row
 from vlm_grpo.errors import DataError
 
 OTHER_IMAGES = (".svg", ".pdf", ".heic", ".heif", ".eps", ".psd", ".jxl", ".jp2", ".dcm", ".emf", ".wmf")
@@ -34,7 +33,8 @@ class Medium:
         name, error, sign = self.name, DataError if is_usual else LayoutError, None
         if not (row.images or (is_for_trl and values.keys() & {name, f"{name}s"})):
             sign = self._in_columns(values, roles, is_usual)
-        if not (sign or is_for_trl) and (found := next(filter(None, map(self.in_text.search, user_texts(row))), None)):
+        texts = [] if sign or is_for_trl else turn_texts(row, "user")
+        if found := next(filter(None, map(self.in_text.search, texts)), None):
             marker = found[found.lastindex or 0]
             error, sign = DataError, f"the question has {marker:.60}, and the row has no {name}. Add it"
         if sign and is_for_trl:
@@ -43,8 +43,7 @@ class Medium:
             raise error(f"{sign}, or pass --{name}_column none to train without. {columns_found(tuple(values))}")
 
     def _in_columns(self, values: dict[str, Any], roles: Roles, is_usual: bool) -> str | None:
-        name, texts = self.name, (roles.prompt, roles.problem, roles.solution, roles.answers, roles.worked)
-        skipped = {column for role in texts for tier in role for column in tier}
+        name, skipped = self.name, columns_in(roles.prompt, roles.problem, roles.solution, roles.answers, roles.worked)
         for column, value in values.items():
             if column not in skipped and (place := _found_inside(value, column, self.is_file)):
                 remedy = f"Pass --{name}_column {place}" if "[" not in place else f"Move them to a column `{name}s`"
@@ -94,12 +93,6 @@ def refuse_unread_options(rows: list[dict[str, Any]], golds: list[str]) -> None:
                 f"the column {column} seems to hold options or accepted answers. Pass --options_column {column}, "
                 f"--answers_column {column}, or --options_column none if the prompt should not show it."
             )
-
-
-def user_texts(row: Row) -> list[str]:
-    if isinstance(row.prompt, list):
-        return [marked_text(turn) for turn in row.prompt if turn["role"] == "user"]
-    return [turn["content"] for turn in row.history if turn["role"] == "user"] + [row.problem]
 
 
 def refuse_cut_columns(values: dict[str, Any], roles: Roles) -> None:

@@ -5,8 +5,8 @@ import json
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,11 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from vlm_grpo.atomic import written_whole
-from vlm_grpo.data.reading import Reading, ReadRow
-from vlm_grpo.data.rows import OPTIONAL, ORIGIN
-from vlm_grpo.data.store.extras import ExtraTypes, extra_table
+from vlm_grpo.data.reading import Reading
+from vlm_grpo.data.rows import OPTIONAL, ORIGIN, batches
 from vlm_grpo.errors import DataError
 
-READER_VERSION = 11  # raise it whenever the same file would give other rows, faults or notes
+READER_VERSION = 12  # raise it whenever the same file would give other rows, faults or notes
 FAULT = "_fault"
 FEATURES = Features(
     images=List(Image(decode=False)),
@@ -36,7 +35,8 @@ VIDEO = {"bytes": Value("binary"), "path": Value("string"), "frames": FEATURES["
 OPTIONAL_FEATURES = Features(videos=List(VIDEO), tool_turns=Json(), tool_images=FEATURES["images"])
 SCHEMA = Features({**FEATURES, **OPTIONAL_FEATURES, ORIGIN: Value("string"), FAULT: Value("string")}).arrow_schema
 BATCH_ROWS = 4096
-BATCH_BYTES = 8 * 2**20
+JSON = pa.json_()
+Types = dict[str, pa.DataType]
 
 
 def cached_rows(reading: Reading) -> Dataset:
@@ -45,10 +45,7 @@ def cached_rows(reading: Reading) -> Dataset:
         states = [shard.state() for shard in reading.shards]
     except OSError as error:
         raise DataError(f"The data cannot be read ({error}). Check the file and its permissions.") from error
-    with cache_entry((states, reading.settings)) as (folder, scratch):
-        if scratch:
-            _write(tqdm(reading, "Reading rows", unit=" rows", delay=2, leave=False), scratch)
-            (scratch / "notes.json").write_text(json.dumps(reading.notes))
+    folder = cache_entry((states, reading.settings), partial(_write, reading))
     parts = [Dataset.from_file(str(file)) for file in sorted(folder.glob("*.arrow"), reverse=True)]
     # Data without videos or tool calls gets no columns for them. Where it has any, they replace a file's empty ones.
     unused = [name for name in OPTIONAL if parts[0].data[name].null_count == len(parts[0])]
@@ -68,58 +65,74 @@ def cached_notes(rows: Dataset) -> dict[str, Any]:
     return json.loads(Path(rows.cache_files[0]["filename"]).with_name("notes.json").read_text())
 
 
-@contextmanager
-def cache_entry(key: object) -> Iterator[tuple[Path, Path | None]]:
-    """The folder for `key`, and a scratch folder to fill if it is not there yet. It appears whole or not at all."""
+def cache_entry(key: object, fill: Callable[[Path], object]) -> Path:
+    """The folder for `key`, which `fill` makes if it is not there yet. It appears whole or not at all."""
     root = Path(datasets.config.HF_DATASETS_CACHE, "vlm_grpo")
     folder = root / hashlib.sha256(ascii((READER_VERSION, key)).encode()).hexdigest()[:32]
     if folder.exists():
-        yield folder, None
-        return
+        return folder
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if folder.exists():
-                yield folder, None
-                return
-            for stale in root.glob(f".{folder.name}.partial-*"):  # left by a process that was killed
-                shutil.rmtree(stale, ignore_errors=True)
-            with written_whole(folder) as scratch:
-                scratch.mkdir()
-                yield folder, scratch
+            if not folder.exists():
+                for stale in root.glob(f".{folder.name}.partial-*"):  # left by a process that was killed
+                    shutil.rmtree(stale, ignore_errors=True)
+                with written_whole(folder) as scratch:
+                    scratch.mkdir()
+                    fill(scratch)
     except OSError as error:
         raise DataError(
             f"The cache {root} cannot be written ({error}). Free space, or set HF_DATASETS_CACHE."
         ) from error
+    return folder
 
 
-def _write(rows: Iterable[ReadRow], folder: Path) -> None:
+def _write(reading: Reading, folder: Path) -> None:
     """Extra columns wait in a spool until their types are known; the images are written once."""
-    types, batches = ExtraTypes(), 0
+    rows = tqdm(reading, "Reading rows", unit=" rows", delay=2, leave=False)
+    types: Types = {}
     with tempfile.TemporaryFile(dir=folder) as spool:
         with pa.OSFile(str(folder / "rows.arrow"), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
-            for batch in _batches(rows):
+            for batch in batches(rows, lambda read: read.size, BATCH_ROWS):
                 stored = [read.row.stored() | {ORIGIN: read.origin, FAULT: read.fault} for read in batch]
                 writer.write_table(pa.Table.from_pylist(stored, SCHEMA))
                 extras = [read.row.extras for read in batch]
-                types.observe(extras)
+                types = widened(types, extras)
                 pickle.dump(extras, spool)
-                batches += 1
-        if not (schema := types.schema()):
-            return
         spool.seek(0)
-        with pa.OSFile(str(folder / "extras.arrow"), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for _ in range(batches):
-                writer.write_table(extra_table(pickle.load(spool), schema))
+        if schema := extra_table([], types).schema:
+            with pa.OSFile(str(folder / "extras.arrow"), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+                while spool.peek(1):
+                    writer.write_table(extra_table(pickle.load(spool), types))
+    (folder / "notes.json").write_text(json.dumps(reading.notes))
 
 
-def _batches(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
-    batch, size = [], 0
-    for read in rows:
-        batch.append(read)
-        size += read.size
-        if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def widened(types: Types, rows: list[dict[str, Any]]) -> Types:
+    """An extra column has the one type that fits all its values, and is JSON where none does."""
+    names = dict.fromkeys(name for row in rows for name in row if types.get(name) != JSON)
+    return types | {name: _widen(types.get(name, pa.null()), [row.get(name) for row in rows]) for name in names}
+
+
+def _widen(known: pa.DataType, values: list[Any]) -> pa.DataType:
+    try:
+        schemas = [pa.schema({"cell": kind}) for kind in (known, pa.array(values).type)]
+        unified = pa.unify_schemas(schemas, promote_options="permissive")
+        Features.from_arrow_schema(unified)
+    except (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError):
+        return JSON
+    return unified.types[0]
+
+
+def extra_table(rows: list[dict[str, Any]], types: Types) -> pa.Table:
+    columns = {}
+    for name, kind in types.items():
+        kind = JSON if "struct<>" in str(kind) else kind  # Parquet cannot store a struct with no fields
+        values = [row.get(name) for row in rows]
+        columns[name] = pa.array(map(_as_json, values) if kind == JSON else values, kind)
+    return pa.table(columns)
+
+
+def _as_json(value: object) -> str | None:
+    """`datasets` reads no integer beyond 64 bits, so one stays text."""
+    fitted = json.loads(json.dumps(value, default=str), parse_int=lambda it: int(it) if abs(int(it)) < 2**63 else it)
+    return None if value is None else json.dumps(fitted)

@@ -4,7 +4,8 @@ import io
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,14 @@ from PIL import Image
 from tqdm import tqdm
 
 from vlm_grpo.atomic import is_empty_folder, written_whole
-from vlm_grpo.data.files.arrow import BATCH_BYTES, LAYOUT_KEY, LAYOUT_VERSION
+from vlm_grpo.data.files.arrow import LAYOUT_KEY, LAYOUT_VERSION
 from vlm_grpo.data.images import decode_image, read_bytes, size_within, upright_size
-from vlm_grpo.data.layouts.image_refs import find_file
-from vlm_grpo.data.layouts.video_refs import read_video_refs
+from vlm_grpo.data.layouts.refs import find_file, read_video_refs
 from vlm_grpo.data.limits import MAX_ROW_BYTES
 from vlm_grpo.data.meanings import READ_AS
-from vlm_grpo.data.rows import OPTIONAL, ORIGIN, ImageRef, VideoRef, blamed_on, is_canonical
-from vlm_grpo.data.store.cache import FEATURES, OPTIONAL_FEATURES
-from vlm_grpo.data.store.extras import ExtraTypes, extra_table
-from vlm_grpo.data.video_counts import video_counts
+from vlm_grpo.data.media_counts import most_videos
+from vlm_grpo.data.rows import ORIGIN, ImageRef, VideoRef, batches, blamed_on, is_canonical
+from vlm_grpo.data.store.cache import FEATURES, OPTIONAL_FEATURES, extra_table, widened
 from vlm_grpo.errors import DataError
 
 STEP = 16  # rows whose images are held at once
@@ -52,10 +51,9 @@ def write_parquet(
 
 
 def _first_size(row: dict[str, Any]) -> list[int] | None:
-    try:
+    with suppress(DataError):  # writing it fails next, and names the row
         return list(upright_size(row["images"][0])) if row["images"] else None
-    except DataError:  # writing it fails next, and names the row
-        return None
+    return None
 
 
 def write_rows(dataset: Dataset, path: Path, columns: Mapping[str, Sequence[Any]], embed_image: Embed) -> None:
@@ -64,23 +62,15 @@ def write_rows(dataset: Dataset, path: Path, columns: Mapping[str, Sequence[Any]
     added = _added_table(columns, len(dataset))
     kept = [name for name in dataset.column_names if name not in columns and name not in (ORIGIN, READ_AS)]
     features = {name: dataset.features[name] for name in kept} | Features.from_arrow_schema(added.schema)
-    optional = {name: OPTIONAL_FEATURES[name] for name in OPTIONAL if name in kept and _is_used(dataset, name)}
+    # A text or image set may have an empty column of the same name.
+    optional = {name: kind for name, kind in OPTIONAL_FEATURES.items() if features.get(name) == kind}
+    optional |= {"videos": OPTIONAL_FEATURES["videos"]} if "videos" in kept and most_videos(dataset) else {}
     schema = Features(features | FEATURES | optional).arrow_schema
     schema = schema.with_metadata({**schema.metadata, LAYOUT_KEY: str(LAYOUT_VERSION if optional else 1)})
     with pq.ParquetWriter(path, schema) as writer:
-        group: list[pa.Table] = []
-        for table in _tables(dataset, added, schema, embed_image, list(optional)):
-            group.append(table)
-            if sum(map(len, group)) >= GROUP_ROWS or sum(part.nbytes for part in group) > BATCH_BYTES:
-                writer.write_table(pa.concat_tables(group))
-                group = []
-        if group:
+        tables = _tables(dataset, added, schema, embed_image, list(optional))
+        for group in batches(tables, lambda table: table.nbytes, GROUP_ROWS // STEP):
             writer.write_table(pa.concat_tables(group))
-
-
-def _is_used(dataset: Dataset, name: str) -> bool:
-    """A text or image set may have an empty column of the same name."""
-    return dataset.features[name] == OPTIONAL_FEATURES[name] or (name == "videos" and any(video_counts(dataset)))
 
 
 def _added_table(columns: Mapping[str, Sequence[Any]], length: int) -> pa.Table:
@@ -88,9 +78,7 @@ def _added_table(columns: Mapping[str, Sequence[Any]], length: int) -> pa.Table:
         if len(values) != length:
             raise DataError(f"The column {name} has {len(values):,} values for {length:,} rows. Give one per row.")
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    types = ExtraTypes()
-    types.observe(rows)
-    return extra_table(rows, types.schema())
+    return extra_table(rows, widened({}, rows))
 
 
 def _tables(
@@ -100,20 +88,16 @@ def _tables(
     media = [name for name in ("images", *optional) if name != "tool_turns"]
     for start in tqdm(range(0, len(dataset), step), "Writing rows", unit_scale=step, unit=" rows", delay=2):
         table = stored[start : start + step]
-        origins = table[ORIGIN].to_pylist() if ORIGIN in table.column_names else None
         cells = {name: table[name] for name in table.column_names}
         cells |= {name: added[name].slice(start, step) for name in added.column_names}
+        origins = cells[ORIGIN].to_pylist() if ORIGIN in cells else [f"Row {start + at}" for at in range(len(table))]
         for name in media:
-            rows = enumerate(table[name].to_pylist())
-            embedded = [
-                _embed_cell(name, refs, embed_image, origins[at] if origins else f"Row {start + at}")
-                for at, refs in rows
-            ]
-            cells[name] = pa.array(embedded, schema.field(name).type)
+            embedded = map(partial(_embed_cell, name, embed_image), table[name].to_pylist(), origins)
+            cells[name] = pa.array(list(embedded), schema.field(name).type)
         yield pa.Table.from_arrays([cells[name] for name in schema.names], schema=schema)
 
 
-def _embed_cell(column: str, refs: Any, embed_image: Embed, origin: str) -> list[dict[str, Any]] | None:
+def _embed_cell(column: str, embed_image: Embed, refs: Any, origin: str) -> list[dict[str, Any]] | None:
     with blamed_on(origin):
         if column != "videos":
             return refs and [embed_image(ref) for ref in refs]

@@ -15,9 +15,8 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 from PIL.Image import Transpose
 
-from vlm_grpo.data.images import to_rgb
-from vlm_grpo.data.layouts.image_refs import locate
-from vlm_grpo.data.lazy_images import Size
+from vlm_grpo.data.images import Size, to_rgb
+from vlm_grpo.data.layouts.refs import locate
 from vlm_grpo.data.limits import MAX_FRAME_PIXELS
 from vlm_grpo.data.rows import VideoRef
 from vlm_grpo.data.video.track import Track, Unusable
@@ -30,7 +29,7 @@ OPTIONS = {
     "protocol_whitelist": "file",
     "max_pixels": str(MAX_FRAME_PIXELS),
 }
-HASHED_END = 2**18  # bytes
+END_BYTES = 2**18
 ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")  # starts the record with a WMV file's size
 FORMATS = "MP4, MOV, MKV, WebM, AVI, MPEG, TS, FLV, WMV, Ogg or GIF"
 TURNS = {  # by the corner of the display matrix that turns and mirrors
@@ -59,10 +58,6 @@ class VideoFile:
     ref: VideoRef
 
     @property
-    def name(self) -> str:
-        return f"the video {self.ref['path']:.500}" if self.ref["path"] else "the video"
-
-    @property
     def header(self) -> Header:
         return self._probed[0]
 
@@ -76,10 +71,14 @@ class VideoFile:
 
     def digest(self) -> bytes:
         """Of the file's size and its two ends, which hold its index."""
+        size, start, end = self._ends()
+        return hashlib.sha256(b"%d" % size + start + end).digest()
+
+    def _ends(self) -> tuple[int, bytes, bytes]:
         with self._file() as file:
-            start, size = file.read(HASHED_END), file.seek(0, io.SEEK_END)
-            file.seek(max(size - HASHED_END, 0))
-            return hashlib.sha256(b"%d" % size + start + file.read()).digest()
+            start, size = file.read(END_BYTES), file.seek(0, io.SEEK_END)
+            file.seek(max(size - END_BYTES, 0))
+            return size, start, file.read()
 
     @cached_property
     def _probed(self) -> tuple[Header, Transpose | None]:
@@ -95,20 +94,17 @@ class VideoFile:
 
     def _check_whole(self, kind: str) -> None:
         """These formats state no duration, or FFmpeg hides it once over 5% of the bytes are missing."""
-        with self._file() as file:
-            start, size = file.read(HASHED_END), file.seek(0, io.SEEK_END)
-            record = start.partition(ASF_PROPERTIES)[2]
-            stated, is_live = int.from_bytes(record[24:32], "little"), int.from_bytes(record[72:76], "little") & 1
-            file.seek(max(size - 2**16, 0))
-            end = file.read()
-            is_cut = {
-                "asf": size < stated / 1.05 and not is_live,
-                "gif": not end.rstrip(b"\0\r\n").endswith(b"\0;"),
-                "mpegts": all(size % packet for packet in (188, 192, 204)),
-                "ogg": not any(bits & 4 for bits in end.rpartition(b"OggS")[2][1:2]),  # the mark of a last page
-            }
-            if is_cut.get(kind):
-                raise Unusable(f"is cut short: it has {size:,} bytes, and its end is missing. Replace it.")
+        size, start, end = self._ends()
+        record = start.partition(ASF_PROPERTIES)[2]
+        stated, is_live = int.from_bytes(record[24:32], "little"), int.from_bytes(record[72:76], "little") & 1
+        is_cut = {
+            "asf": size < stated / 1.05 and not is_live,
+            "gif": not end.rstrip(b"\0\r\n").endswith(b"\0;"),
+            "mpegts": all(size % packet for packet in (188, 192, 204)),
+            "ogg": not any(bits & 4 for bits in end.rpartition(b"OggS")[2][1:2]),  # the mark of a last page
+        }
+        if is_cut.get(kind):
+            raise Unusable(f"is cut short: it has {size:,} bytes, and its end is missing. Replace it.")
 
     @contextmanager
     def _open(self) -> Iterator[Track]:
@@ -123,14 +119,14 @@ class VideoFile:
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
-        data = self.ref["bytes"]
+        data, name = self.ref["bytes"], f"the video {self.ref['path'] or '':.500}".strip()
         try:
             with open(locate(self.ref["path"], "video"), "rb") if data is None else _InMemory(data) as file:
                 yield file
         except Unusable as error:
-            raise DataError(f"{self.name} {error}") from error
+            raise DataError(f"{name} {error}") from error
         except (av.FFmpegError, OSError) as error:
-            raise DataError(f"{self.name} cannot be decoded ({error.strerror}). Replace the file.") from error
+            raise DataError(f"{name} cannot be decoded ({error.strerror}). Replace the file.") from error
 
 
 def _turn(frame: av.VideoFrame) -> Transpose | None:

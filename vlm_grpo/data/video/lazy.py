@@ -1,21 +1,46 @@
-"""A row's video. It holds no pixels, and opens nothing until it is asked for its size or its frames."""
+"""A row's video: a file, or a list of images. It opens nothing until it is asked for its size or its frames."""
 
+import hashlib
 import random
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from PIL.Image import Image
+from PIL import Image
 
-from vlm_grpo.data.images import size_within
-from vlm_grpo.data.layouts.video_refs import read_video_ref
-from vlm_grpo.data.lazy_images import Size
+from vlm_grpo.data.images import Size, decode_image, size_within, upright_size
+from vlm_grpo.data.layouts.refs import read_video_ref
 from vlm_grpo.data.rows import VideoRef, blamed_on
-from vlm_grpo.data.video.frame_list import FrameList
 from vlm_grpo.data.video_sampling import Header, VideoSampling
 
 if TYPE_CHECKING:
     from vlm_grpo.data.video.file import VideoFile
+
+HASHED_FRAMES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class FrameList:
+    refs: list[Any]
+    rate: float
+
+    @cached_property
+    def header(self) -> Header:
+        count = len(self.refs)
+        return Header(upright_size(self.refs[0]), count / self.rate, (count - 1) / self.rate, self.rate)
+
+    def frames(self, times: list[float], size: Size) -> list[Image.Image]:
+        """Only these images are opened."""
+        places = [min(int(time * self.rate + 1e-6), len(self.refs) - 1) for time in times]
+        read = {at: decode_image(self.refs[at], at).resize(size, Image.Resampling.BICUBIC) for at in set(places)}
+        return [read[at] for at in places]
+
+    def digest(self) -> bytes:
+        """Of the pixels of some frames from all along it."""
+        digest, count = hashlib.sha256(b"%d" % len(self.refs)), len(self.refs)
+        for at in sorted({step * (count - 1) // (HASHED_FRAMES - 1) for step in range(HASHED_FRAMES)}):
+            digest.update(decode_image(self.refs[at], at).tobytes())
+        return digest.digest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +52,6 @@ class Video:
     origin: str  # the row that a fault is blamed on
     shuffle_seed: int | None = None
     stand_in: "Video | None" = None
-
-    @property
-    def name(self) -> str:
-        return self._source.name
 
     @property
     def size(self) -> Size:
@@ -54,7 +75,7 @@ class Video:
         """Each sampled frame's share of the pixel budget."""
         return self.sampling.total_pixels // len(self.times(multiple))
 
-    def sample(self, size: Size | None = None, multiple: int = 1) -> list[Image]:
+    def sample(self, size: Size | None = None, multiple: int = 1) -> list[Image.Image]:
         """One RGB frame per time, of `size` or else within the budget. Every call decodes them again."""
         times, size = self.times(multiple), size or size_within(self.size, self.frame_pixels(multiple))
         shown = self.stand_in or self

@@ -82,20 +82,22 @@ class Track:
                 shown, ahead = ahead, next(frames, None)
             yield shown[1]
 
-    def _packets_from(self, time: float, with_sound: bool = False) -> Iterator[Any]:
+    def _packets_from(self, time: float, with_sound: bool = False) -> Iterator[av.Packet]:
         """From a keyframe at or before `time`. Some formats land after it, so each further try goes back further."""
         for back in chain([0], (2**power for power in range(math.ceil(math.log2(max(time, 1))))), [math.inf]):
             place = self._start + int((time + SLACK - back) / self._tick) if time and back <= time else self._rewind_to
             with suppress(av.FFmpegError):  # as at a time past the end of a file that was cut short
                 self.container.seek(place, stream=self.stream)
-                packets: Iterator[Any] = self.container.demux() if with_sound else self.container.demux(self.stream)
+                packets: Iterator[av.Packet] = (
+                    self.container.demux() if with_sound else self.container.demux(self.stream)
+                )
                 packets = dropwhile(lambda each: not (each.stream is self.stream and each.is_keyframe), packets)
                 first = next(packets, None)
                 if first is not None and (self._time(first) <= time + SLACK or place == self._rewind_to):
                     return self._within_limit(chain([first], packets))
         raise Unusable("is damaged: none of its keyframes can be found. Replace it.")
 
-    def _within_limit(self, packets: Iterator[Any]) -> Iterator[Any]:
+    def _within_limit(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
         gap = 0
         for packet in packets:
             if packet.stream is self.stream and (gap := 0 if packet.is_keyframe else gap + 1) > MAX_KEYFRAME_GAP:
@@ -105,7 +107,7 @@ class Track:
                 )
             yield packet
 
-    def _decoded(self, packets: Iterator[Any]) -> Iterator[Timed]:
+    def _decoded(self, packets: Iterator[av.Packet]) -> Iterator[Timed]:
         key, newest, time = None, -math.inf, -math.inf
         for packet in packets:
             at = self._time(packet) if packet.size else math.inf
@@ -128,10 +130,10 @@ class Track:
         """A decoder hands a frame out a few packets after it took it in."""
         return (frame.dts - self._start) * self._tick - self.decoder.reorder_depth / self.rate
 
-    def _stamp(self, packet: Any) -> int:
+    def _stamp(self, packet: av.Packet) -> int:
         return (packet.pts if self._has_times and packet.pts is not None else packet.dts) or 0
 
-    def _time(self, packet: Any) -> float:
+    def _time(self, packet: av.Packet) -> float:
         return (self._stamp(packet) - self._start) * self._tick
 
 

@@ -1,29 +1,35 @@
-"""What an image cell points to: paths, bytes, base64 and data URIs. Nothing is decoded here."""
+"""What an image or video cell points to: paths, bytes, base64, data URIs or frames. Nothing is decoded here."""
 
 import base64
+import math
 import os
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlparse
 
 from PIL.Image import Image
 
 from vlm_grpo.data.layouts.golds import as_value, is_blank
-from vlm_grpo.data.rows import ImageRef
+from vlm_grpo.data.rows import ImageRef, VideoRef
 from vlm_grpo.errors import DataError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif", ".ppm", ".pgm")
 BASE64_STARTS = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR", "Qk", "SUkq", "TU0A", "AAAA")  # PNG, JPEG, GIF, WebP, ...
 URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+VIDEO_SUFFIXES = tuple(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .flv .wmv .ogv .3gp".split())  # noqa: SIM905
+SOURCE_KEYS = ("frames", "video", "video_url", "path", "url")
+RATE_KEYS = ("sample_fps", "fps")
+CUT_KEYS = ("video_start", "video_end", "start", "end", "start_time", "end_time")
+IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")
 
 
 def read_refs(cell: Any, folders: tuple[str, ...] = ()) -> list[Any]:
     """A cell's images. A relative path is looked for in each of `folders`."""
-    cell = as_listed(cell)
+    cell = _as_listed(cell)
     items = cell if isinstance(cell, list | tuple) else [cell]
-    refs = (_read_ref(item, folders) for item in items if not is_blank(item))
-    return [ref for ref in refs if ref is not None]
+    return [_read_ref(item, folders) for item in items if not _is_empty(item)]
 
 
 def looks_like_image(cell: Any) -> bool:
@@ -34,7 +40,7 @@ def looks_like_image(cell: Any) -> bool:
     return isinstance(cell, Image | bytes) or (isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes))
 
 
-def as_listed(cell: Any, suffixes: tuple[str, ...] = SUFFIXES) -> Any:
+def _as_listed(cell: Any, suffixes: tuple[str, ...] = SUFFIXES) -> Any:
     """A cell that holds several files in another form, as a list of them."""
     if isinstance(cell, str):
         cell = _split_text(cell.strip(), suffixes)
@@ -51,7 +57,7 @@ def _split_text(text: str, suffixes: tuple[str, ...]) -> Any:
     return pieces if len(pieces) > 1 and all(piece.lower().endswith(suffixes) for piece in pieces) else text
 
 
-def _read_ref(item: Any, folders: tuple[str, ...]) -> Any:
+def _read_ref(item: object, folders: tuple[str, ...]) -> ImageRef | Image:
     if isinstance(item, Image):
         return item
     if isinstance(item, bytes | bytearray):
@@ -63,8 +69,6 @@ def _read_ref(item: Any, folders: tuple[str, ...]) -> Any:
         for key in ("path", "image", "url", "image_url"):
             if not is_blank(item.get(key)):
                 return _read_ref(item[key], folders)
-        if all(value is None for value in item.values()):
-            return None
     if isinstance(item, str | os.PathLike):
         return _read_text(os.fspath(item).strip(), folders)
     raise DataError(f"an image is given as {item!r:.60}. Give a path, bytes, base64 or a data URI.")
@@ -121,3 +125,69 @@ def locate(path: str, kind: str = "image") -> str:
     if os.path.isdir(path):
         raise DataError(f"the {kind} {path:.500} is a folder. Give a file, or list a video's frames in order.")
     raise DataError(f"the {kind} file {path:.500} does not exist. Correct the path, or set --image_root.")
+
+
+def read_video_refs(cell: Any, folders: tuple[str, ...] = (), rate: Any = None) -> list[VideoRef]:
+    """A cell's videos. A flat list of images is one video; `rate` is for lists of frames, one for all or one each."""
+    cell = _as_listed(cell, SUFFIXES + VIDEO_SUFFIXES)
+    items = cell if isinstance(cell, list | tuple) and not (cell and _is_frame(cell[0])) else [cell]
+    items = [item for item in items if not _is_empty(item)]
+    rates = rate if isinstance(rate, list) and len(rate) == len(items) else [rate] * len(items)
+    return [read_video_ref(item, folders, each) for item, each in zip(items, rates, strict=True)]
+
+
+def read_video_ref(item: Any, folders: tuple[str, ...] = (), rate: Any = None) -> VideoRef:
+    if isinstance(item, list | tuple) and (frames := read_refs(item, folders)):
+        return {"bytes": None, "path": None, "frames": frames, "fps": _rate(rate)}
+    if isinstance(item, dict):
+        refuse_cut(item)
+        if is_blank(item.get("bytes")) and (key := next((it for it in SOURCE_KEYS if item.get(it)), None)):
+            return read_video_ref(item[key], folders, next(filter(None, map(item.get, RATE_KEYS)), rate))
+    is_file = item.get("bytes") if isinstance(item, dict) else isinstance(item, str | os.PathLike | bytes | bytearray)
+    if is_file and (refs := read_refs([item], folders)):
+        return refs[0] | {"frames": None, "fps": None}
+    raise DataError(f"a video is given as {item!r:.60}. Give a path, a file's bytes, or a list of frames.")
+
+
+def refuse_cut(video: dict[str, Any]) -> None:
+    if cut := next((key for key in CUT_KEYS if video.get(key) is not None), None):
+        raise DataError(f"a video has `{cut}`, and only whole videos are read. Cut the file, and remove the key.")
+
+
+def looks_like_video(cell: Any) -> bool:
+    if isinstance(cell, list) and cell:
+        cell = cell[0]
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell.startswith(b"\x1aE\xdf\xa3") or (
+            cell[4:8] == b"ftyp" and cell[8:11] not in (b"avi", b"hei", b"mif")
+        )
+    if not isinstance(cell, str):
+        return False
+    is_path = len(cell) < 1024 and cell.strip().lower().endswith(VIDEO_SUFFIXES) and not cell.endswith(".ts")
+    return is_path or cell.startswith("data:video/")
+
+
+def _is_frame(item: Any) -> bool:
+    """A GIF in a list of videos is a video."""
+    if isinstance(item, dict):
+        item = item.get("bytes") or item.get("path")
+    if isinstance(item, bytes):
+        return item.startswith(IMAGE_STARTS) or item[8:12] in (b"WEBP", b"avif")
+    item = os.fspath(item) if isinstance(item, os.PathLike) else item
+    is_still = isinstance(item, str) and looks_like_image(item) and not item.strip().lower().endswith(".gif")
+    return is_still or isinstance(item, Image)
+
+
+def _is_empty(item: object) -> bool:
+    return is_blank(item) or (isinstance(item, dict) and all(value is None for value in item.values()))
+
+
+def _rate(cell: Any) -> float | None:
+    if is_blank(cell):
+        return None
+    with suppress(TypeError, ValueError):
+        if 0 < (rate := float(cell)) < math.inf:
+            return rate
+    raise DataError(f"the frames' rate is {cell!r:.40}. Give a number of frames per second over 0.")
