@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
 from prepare import run_tool
+from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from vlm_grpo.cli.policy import parse_policy_flags
@@ -21,9 +23,9 @@ from vlm_grpo.data.arguments import DataArguments
 from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.evaluation import Policy, ValidationSet
-from vlm_grpo.evaluation.embeddings import embeddings, prompt_states
 from vlm_grpo.evaluation.loading import open_family, open_policy, usable_examples
 from vlm_grpo.flags import at_least, flag, flags_of
+from vlm_grpo.records import Prompt
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.sampling.clustering import curriculum_columns, k_means
 from vlm_grpo.tools import Toolbox
@@ -80,9 +82,29 @@ def read_states(policy: Policy, examples: Examples) -> torch.Tensor:
     return states
 
 
+@torch.no_grad()
+def prompt_states(policy: Policy, prompt: Prompt) -> torch.Tensor:
+    """[2, width]: the mean last hidden state of the text tokens, and of the image tokens (NaN if there are none)."""
+    model, family = policy.model, policy.family
+    inputs = family.collate([prompt], [[]], device=model.device)
+    del inputs["labels"]
+    states = model.base_model(**inputs, use_cache=False).last_hidden_state[0].float().cpu()  # [P, width]
+    is_image = torch.tensor([token in family.banned_ids for token in prompt.ids])
+    return torch.stack([states[~is_image].mean(0), states[is_image].mean(0)])
+
+
+def embeddings(states: torch.Tensor) -> np.ndarray:
+    """[rows, 2, width] to [rows, 2 × width]. Words and pictures weigh the same, however many tokens each has."""
+    # Centring takes out what all rows share, such as the instructions.
+    centred = (states - states.nanmean(0)).nan_to_num(0.0)
+    scale = states.nan_to_num(0.0).norm(dim=2).max()
+    return normalize(centred, dim=2, eps=1e-3 * float(scale)).flatten(1).numpy()  # eps: rounding is not a direction
+
+
 def pass_rates(policy: Policy, vset: ValidationSet, scorer: Scorer, seed: int) -> list[float | None]:
+    policy.engine.publish(0)
     with tqdm(total=len(vset.examples), desc="Answering", unit=" rows", delay=2) as bar:
-        rows = policy.answer(vset, scorer, seed, lambda groups: bar.update(len(groups))).rows
+        rows = policy.answer(vset, scorer, seed, lambda groups: bar.update(len(groups)))
     if not any(row.outcome for row in rows):
         raise DataError(f"The reward `{scorer.accuracy_name}` could grade no row. Choose another with --reward_funcs.")
     return [fmean(row.right) if row.outcome else None for row in rows]

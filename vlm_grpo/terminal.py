@@ -1,7 +1,7 @@
 """Users' text on a terminal, where a raw escape sequence could retitle the window or erase what was printed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 # C0 and C1 controls but tab and newline, the marks that reverse the direction of text, and lone surrogates.
@@ -11,6 +11,20 @@ UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud80
 def printable(text: object) -> str:
     r"""`str(text)` with each control character spelt out, as in `\x1b`. Newlines, tabs and every script are kept."""
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut from the middle, since the answer is at the end."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[… {len(text) - limit:,} characters left out …]\n{text[-(limit // 2) :]}"
+
+
+def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> list[str]:
+    """The first column holds users' text, and the others figures."""
+    cells = [[printable(" ".join(str(cell).split()))[:60] for cell in row] for row in (header, *rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([label.ljust(first), *map(str.rjust, figures, widths)]) for label, *figures in cells]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import sys
+from types import SimpleNamespace
 
 import torch.distributed as dist
 from datasets import Dataset
@@ -15,7 +16,8 @@ from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.errors import RewardError
 from vlm_grpo.evaluation import ValidationSet
-from vlm_grpo.evaluation.validation import validate
+from vlm_grpo.evaluation.metrics import summarise
+from vlm_grpo.evaluation.policy import Answerer
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.records import Sampling
 from vlm_grpo.rewards import Scorer
@@ -24,17 +26,11 @@ from vlm_grpo.rewards import Scorer
 def run(folder, reward=varied, batch_prompts=1, seed=0, n=2):
     family, scorer = family_from_pretrained(folder), Scorer([reward])
     rows = Dataset.from_list([{"problem": f"Question {row}?", "solution": str(row)} for row in range(5)])
-    return validate(
-        ValidationSet("five", Examples(rows), n, 0.7, 0.9),
-        family=family,
-        engine=Driver(TransformersEngine(tiny.load(folder), family)),
-        score=lambda rollouts: scorer.score(rollouts, family.decode(rollouts), "original", 4),
-        sampling=Sampling(n=8, max_tokens=4, stop_ids=(), temperature=0),
-        ranks=Ranks(60),
-        seed=seed,
-        batch_prompts=batch_prompts,
-        keep_samples=2,
-    )
+    engine, groups = Driver(TransformersEngine(tiny.load(folder), family)), []
+    sampling = Sampling(n=8, max_tokens=4, stop_ids=(), temperature=0)
+    answerer = Answerer(family, engine, sampling, Ranks(60), batch_prompts)
+    results = answerer.answer(ValidationSet("five", Examples(rows), n, 0.7, 0.9), scorer, seed, groups.extend)
+    return SimpleNamespace(rows=results, groups=groups, metrics=summarise(results, n))
 
 
 def fails_on_row_four(solution, **_):
@@ -48,7 +44,7 @@ def main(rank, folder, store):
         run(folder, fails_on_row_four)
     except RewardError as error:
         failure = str(error)
-    reports = Ranks(60).gather({"metrics": result.metrics, "samples": len(result.samples), "failure": failure})
+    reports = Ranks(60).gather({"metrics": result.metrics, "groups": len(result.groups), "failure": failure})
     if rank == 0:
         print(json.dumps(reports), flush=True)
     dist.destroy_process_group()

@@ -4,9 +4,13 @@ import re
 import shutil
 import signal
 from collections import defaultdict
+from datetime import date
 from importlib.util import find_spec
+from math import nan
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -63,6 +67,14 @@ def test_the_seed_alone_decides_the_completions_and_only_pictured_rows_change_wh
     first = texts("eval/1")
     assert first == texts("eval/2") != texts("eval/3")
     assert all(plain != shuffled for plain, shuffled in zip(first[:4:2], first[4:], strict=True))
+
+
+def test_any_column_is_stored_as_strict_json(command):
+    row = {"problem": "When?", "solution": "1", "day": date(2024, 5, 6), "meta": {"scores": [nan, 0.5], "raw": b"1"}}
+    pq.write_table(pa.Table.from_pylist([row]), "odd.parquet")
+    assert command(dataset_name="odd.parquet", image_column="none") == 0
+    (line,) = completions("eval/1")
+    assert (line["day"], line["meta"]) == ("2024-05-06", {"scores": [None, 0.5], "raw": None})
 
 
 @pytest.fixture

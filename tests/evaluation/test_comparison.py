@@ -11,8 +11,8 @@ from tests.launching import flags, write_rows
 from vlm_grpo import cli
 from vlm_grpo.evaluation.intervals import difference
 
-FIRST_RELEASE = Path(__file__).with_name("first_release")  # as 0.1.0 wrote it, for a model that always answers 0
-SECOND_RELEASE = FIRST_RELEASE.with_name("second_release")  # for one that always says "The answer is 0."
+FIRST_RELEASE = Path(__file__).with_name("first_release")  # as 77c90e3 wrote it, for a model that always answers 0
+SECOND_RELEASE = FIRST_RELEASE.with_name("second_release")  # as 47dbc69 did, for one that says "The answer is 0."
 
 GOLDS = "0011111111" * 2 + "2222"
 
@@ -83,6 +83,10 @@ def edit_lines(change):
     return edit
 
 
+def drop_a_control(copy):
+    (copy / "summary.json").write_text((copy / "summary.json").read_text().replace('"picture_gain"', '"other"'))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -93,6 +97,7 @@ def edit_lines(change):
         (edit_lines(lambda lines: [line.replace('"accuracy": 0.0', '"accuracy": NaN') for line in lines]), "is nan"),
         (lambda copy: (copy / "summary.json").unlink(), "has no summary.json"),
         (lambda copy: (copy / "summary.json").write_text("[]"), "is not as `vlm-grpo eval` wrote it"),
+        (drop_a_control, "is not as `vlm-grpo eval` wrote it"),
         (lambda copy: (copy / "summary.json").write_text('{"version": 4}'), "Upgrade"),
         (lambda copy: shutil.copytree(FIRST_RELEASE, copy, dirs_exist_ok=True), "they have 24 and 4 rows"),
     ],
@@ -104,7 +109,7 @@ def test_folders_that_are_damaged_or_of_other_rows_are_refused(folder, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_first_release_folder_compares_with_a_new_one_and_a_changed_image_is_noticed(folder, tmp_path, capsys):
+def test_a_folder_of_each_release_compares_with_a_new_one_and_a_changed_image_is_noticed(folder, tmp_path, capsys):
     data, model = Path(write_rows(tmp_path, repeats=1)), folder / "1" / "parrot"
     data.write_text(json.dumps([row | {"topic": "sums"} for row in json.loads(data.read_text())]))
     evaluate(model, data, tmp_path / "new", max_completion_length=5, num_generations=3, temperature=0.1)
@@ -112,11 +117,14 @@ def test_a_first_release_folder_compares_with_a_new_one_and_a_changed_image_is_n
     assert status == 0 and cells(text, "sums")[:4] == ["4", "0.250", "0.250", "+0.000"]
     assert (cells(text, "fixed"), cells(text, "broken")) == (["1"], ["1"])
     assert "max_completion_length (6 and 5), n (1 and 3)" in text
+    status, text = compare(capsys, SECOND_RELEASE, tmp_path / "new")
+    assert status == 0 and (cells(text, "fixed"), cells(text, "broken")) == (["1"], ["0"])
 
     tiny.noise_image(99, (56, 56)).save(tmp_path / "2_0.png")
     evaluate(model, data, tmp_path / "other")
-    status, text = compare(capsys, tmp_path / "new", tmp_path / "other")
-    assert status == 1 and "Row 2 of" in text and "differ in their image" in text
+    for earlier in (tmp_path / "new", SECOND_RELEASE):
+        status, text = compare(capsys, earlier, tmp_path / "other")
+        assert status == 1 and "Row 2 of" in text and "differ in their image" in text
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from vlm_grpo.data import Examples
 from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.evaluation import Policy, ValidationSet, evaluate
-from vlm_grpo.evaluation.findings import describe
+from vlm_grpo.evaluation.evaluation import describe
 from vlm_grpo.families import load_family
 from vlm_grpo.records import Completion, Group
 

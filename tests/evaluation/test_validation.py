@@ -19,8 +19,8 @@ def test_results_depend_on_the_seed_and_not_on_the_batch(tiny_model):
     folder = tiny_model("text")
     one, whole, other = run(folder), run(folder, batch_prompts=9), run(folder, seed=1)
     assert one.rows == whole.rows != other.rows
-    assert [group.example.index for group in one.samples] == [0, 1]
-    assert all(len(set(group.texts)) == 2 for group in one.samples)  # the set's n and temperature, not training's
+    assert [group.example.index for group in one.groups] == [0, 1, 2, 3, 4]
+    assert all(len(set(group.texts)) == 2 for group in one.groups[:2])  # the set's n and temperature, not training's
 
 
 def test_every_rank_counts_each_row_once_and_hears_of_a_failure_on_one(tiny_model, tmp_path):
@@ -31,7 +31,7 @@ def test_every_rank_counts_each_row_once_and_hears_of_a_failure_on_one(tiny_mode
     alone = run(tiny_model("text")).metrics
     assert alone["rows"] == 5
     assert [report["metrics"] for report in reports] == [alone] * 3
-    assert [report["samples"] for report in reports] == [2, 0, 0]
+    assert [report["groups"] for report in reports] == [2, 2, 1]
     assert all("Row 4" in report["failure"] for report in reports)
 
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.runlog.groups import snapshots_of
 from tests.training.fixtures import assert_close
 from vlm_grpo import VLMGRPOConfig
 from vlm_grpo.cli import main
 from vlm_grpo.data import Examples, load_rows
 from vlm_grpo.runlog import read_events
-from vlm_grpo.runlog.store import read_snapshots
 from vlm_grpo.sampling.cluster import CurriculumSettings
 from vlm_grpo.sampling.curriculum import FrontierCurriculum
 
@@ -39,7 +39,7 @@ def first_moments(step):
 
 
 def questions(folder, step):
-    return [group.question for snapshot in read_snapshots(folder) if snapshot.step == step for group in snapshot.groups]
+    return [group.question for snapshot in snapshots_of(folder) if snapshot.step == step for group in snapshot.groups]
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_the_run_log_and_its_samples_open_in_a_report(copy):
     events = read_events("run")
     assert [event.kind for event in events] == ["start", *["metrics"] * 4, "end"]
     assert events[0].data["config"]["beta"] == 0.1 and events[1].data["reward"] == pytest.approx(0.583, abs=1e-3)
-    groups = [group for snapshot in read_snapshots("run") for group in snapshot.groups]
+    groups = [group for snapshot in snapshots_of("run") for group in snapshot.groups]
     assert [len(group.completions) for group in groups] == [3] * 4
     assert main(["report", "run"]) == 0
     assert groups[0].question in Path("run/report.html").read_text()

@@ -5,10 +5,11 @@ import time
 import pytest
 
 from vlm_grpo.cli import main
-from vlm_grpo.report.curves import MAX_POINTS, charts
-from vlm_grpo.report.overview import describe
-from vlm_grpo.report.runs import LoggedRun, Series, load_runs
+from vlm_grpo.report.curves import MAX_POINTS, charts, lines
+from vlm_grpo.report.overview import Overview
+from vlm_grpo.report.runs import LoggedRun, load_runs
 from vlm_grpo.runlog.events import Event
+from vlm_grpo.runlog.health import Series
 from vlm_grpo.runlog.writer import RunLog
 
 
@@ -58,15 +59,15 @@ def test_the_status_leaves_out_the_time_between_a_crash_and_its_resume():
     events = [Event("start", 0, 0, start), Event("metrics", 10, 600, {})]
     events += [Event("start", 10, now - 600, start), Event("metrics", 20, now, {})]
     run = LoggedRun("run", "", events, {}, [])
-    assert (describe(run).progress, describe(run).left) == ("Step 20 of 40, after 20 min.", "About 20 min left.")
+    assert (Overview(run).progress, Overview(run).time_left) == ("Step 20 of 40, after 20 min.", "About 20 min left.")
     events.append(Event("end", 20, now, {}))
-    assert describe(run).state == "Stopped early"
+    assert Overview(run).state == "Stopped early"
 
 
 def test_a_short_run_gets_no_arrow_and_a_longer_one_compares_its_thirds():
     def figure(*values):
         series = {"reward": Series(list(range(1, len(values) + 1)), list(values))}
-        (shown,) = describe(LoggedRun("run", "", [], series, [])).figures
+        (shown,) = Overview(LoggedRun("run", "", [], series, [])).figures
         return shown.first, shown.last
 
     assert figure(0.9, 0.2, 0.4) == (None, "0.500")
@@ -81,8 +82,8 @@ def test_tasks_and_a_teacher_have_main_charts_and_a_flat_diagnostic_has_none():
 
 def test_a_very_long_curve_is_averaged_down_and_keeps_its_end():
     steps = list(range(1, 4 * MAX_POINTS + 1))
-    (chart,) = charts([LoggedRun("run", "", [], {"reward": Series(steps, [step % 2 for step in steps])}, [])])
-    assert chart.lines[0].steps == steps[3::4] and set(chart.lines[0].values) == {0.5}
+    (line,) = lines([LoggedRun("run", "", [], {"reward": Series(steps, [step % 2 for step in steps])}, [])], "reward")
+    assert line["steps"] == steps[3::4] and set(line["values"]) == {0.5}
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_the_box_is_drawn_around_what_was_cropped_both_small_and_enlarged(open_p
     page = open_page(report)
     small = page.locator(".crop .picture").first
     for picture in (small, page.locator("#viewer .marked")):
-        expect(picture.locator("rect")).to_have_count(2)
+        expect(picture.locator(".box")).to_be_visible()
         pixels = np.asarray(Image.open(io.BytesIO(picture.screenshot())).convert("RGB"), dtype=int)
         assert extent(pixels, (230, 0, 126)) == pytest.approx(extent(pixels, (0, 0, 255)), abs=6)
         picture.click()

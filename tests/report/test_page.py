@@ -295,14 +295,16 @@ def test_a_card_names_its_task_and_the_tokens_that_the_teacher_disputes(open_pag
     assert page.locator(".disputed > span").all_text_contents() == ["It is <b> -4", "It is  -0.5"]
 
 
-def test_a_log_of_the_second_release_opens_whole(open_page, tmp_path):
-    page = open_page(write_report(Path(__file__).parent / "version_2", tmp_path / "report.html"))
+@pytest.mark.parametrize(("folder", "name"), [("version_1_trained", "held_out"), ("version_2", "val")])
+def test_a_validated_run_of_each_release_opens_whole(open_page, tmp_path, folder, name):
+    """As `vlm-grpo train` wrote them at 77c90e3 and at 47dbc69."""
+    page = open_page(write_report(Path(__file__).parent / folder, tmp_path / "report.html"))
     assert "6 groups (12 completions)" in page.inner_text("#count") and page.inner_text(".state") == "Finished"
-    assert page.locator(".subject > span").all_inner_texts() == [
-        "Model parrot",
-        "Data train.json",
-        "Rewards count, format",
-    ]
+    subject = page.locator(".subject > span").all_inner_texts()
+    assert subject == ["Model parrot", "Data train.json", "Rewards count, format"]
+    assert painted(page, f"eval_{name}/mean", COLOURS[0]) > 50
+    page.locator(".follow").first.click()
+    assert [text[:6] for text in page.locator(".timeline button").all_inner_texts()] == ["Step 0", "Step 2"]
 
 
 def test_a_log_of_the_first_release_opens_whole(open_page, tmp_path):

@@ -1,12 +1,24 @@
 """Scored groups, made by hand, for the tests of the run log and the report."""
 
+import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 from PIL import Image
 
 from vlm_grpo.clips import Clip
 from vlm_grpo.records import Completion, Crop, Example, Media, Prompt, ScoredGroup, Span, ToolCall, Turn
+from vlm_grpo.runlog.store import read_snapshots
+
+
+def dotted(records):
+    """With their fields as attributes, as the page's scripts read them."""
+    return json.loads(json.dumps(records), object_hook=lambda fields: SimpleNamespace(**fields))
+
+
+def snapshots_of(folder):
+    return dotted(read_snapshots(folder))
 
 
 def noise_image(size, seed=0):

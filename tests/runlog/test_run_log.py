@@ -10,15 +10,17 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.runlog.groups import make_group, noise_image, with_clips, with_episodes, zoom_turn
+from tests.runlog.groups import dotted, make_group, noise_image, snapshots_of, with_clips, with_episodes, zoom_turn
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Media, Span, ToolCall, Turn
 from vlm_grpo.runlog import has_run, read_events, store
-from vlm_grpo.runlog.episodes import transcript
 from vlm_grpo.runlog.samples import sample_group
-from vlm_grpo.runlog.store import read_snapshots
-from vlm_grpo.runlog.thumbnails import open_thumbnail
 from vlm_grpo.runlog.writer import RunLog
+from vlm_grpo.training.callbacks.wandb_samples import transcript
+
+
+def open_thumbnail(jpeg):
+    return Image.open(io.BytesIO(base64.b64decode(jpeg)))
 
 
 def log_steps(folder, first, last, checkpoint=None, reward=0.0):
@@ -35,7 +37,7 @@ def rewards(folder):
 
 
 def sampled_steps(folder, validation_set=None):
-    return [snapshot.step for snapshot in read_snapshots(folder) if snapshot.validation_set == validation_set]
+    return [snapshot.step for snapshot in snapshots_of(folder) if snapshot.validation_set == validation_set]
 
 
 def test_every_line_is_strict_json_after_a_versioned_header(tmp_path):
@@ -63,7 +65,7 @@ def test_a_resume_drops_what_lies_past_its_step(tmp_path):
         file.write('{"kind":"metrics","st')
     log_steps(tmp_path, 4, 5, tmp_path / "checkpoint-3", reward=1.0)
     assert rewards(tmp_path) == [(1, 0), (2, 0), (3, 0), (4, 1), (5, 1)]
-    assert [snapshot.step for snapshot in read_snapshots(tmp_path)] == [1, 2, 3, 4, 5]
+    assert [snapshot.step for snapshot in snapshots_of(tmp_path)] == [1, 2, 3, 4, 5]
     assert {json.loads(line)["kind"] for line in (tmp_path / "run.jsonl").open()} == {"header", "start", "metrics"}
 
 
@@ -94,16 +96,24 @@ def test_a_finished_run_that_goes_on_is_unfinished_and_its_validation_is_not_rep
 def test_a_new_run_starts_an_empty_log(tmp_path):
     log_steps(tmp_path, 1, 3).groups(0, [make_group()], "val")
     RunLog(tmp_path)
-    assert read_events(tmp_path) == read_snapshots(tmp_path) == []
+    assert read_events(tmp_path) == snapshots_of(tmp_path) == []
 
 
 def test_a_newer_format_is_refused_and_left_as_it_is(tmp_path):
     log_steps(tmp_path, 1, 1)
     for path in [tmp_path / "run.jsonl", *tmp_path.glob("run_samples/*")]:
         path.write_text(re.sub('"version":[0-9]', '"version":9', path.read_text()))
-    for read in (lambda folder: RunLog(folder, 1), read_events, read_snapshots):
+    for read in (lambda folder: RunLog(folder, 1), read_events, snapshots_of):
         with pytest.raises(DataError, match="version 9.*Upgrade"):
             read(tmp_path)
+
+
+def test_fields_that_a_later_release_adds_within_a_version_are_passed_over(tmp_path):
+    log_steps(tmp_path, 1, 1)
+    for path in [tmp_path / "run.jsonl", *tmp_path.glob("run_samples/*")]:
+        path.write_text(re.sub('"(step|origin|answer)":', r'"later":1,\g<0>', path.read_text()))
+    assert rewards(tmp_path) == [(1, 0)]
+    assert [each.answer for each in snapshots_of(tmp_path)[0].groups[0].completions] == ["3", "4"]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
@@ -173,19 +183,19 @@ def test_validation_sets_of_any_name_share_one_budget_of_bytes(tmp_path):
 
 def test_a_sample_has_what_a_reader_needs():
     texts = ["<answer>3</answer>", "x" * 50_000 + "<answer>4</answer>", "<think>and so"]
-    group = sample_group(make_group(texts, (1.0, 0.5, None), images=[Image.new("RGB", (2000, 1000))] * 9))
+    group = dotted(sample_group(make_group(texts, (1.0, 0.5, None), images=[Image.new("RGB", (2000, 1000))] * 9)))
     assert [(each.answer, each.right) for each in group.completions] == [("3", True), ("4", False), (None, None)]
     assert len(group.completions[1].text) < 17_000 and group.completions[1].text.endswith("<answer>4</answer>")
     assert (len(group.thumbnails), group.image_count) == (8, 9)
-    assert Image.open(io.BytesIO(base64.b64decode(group.thumbnails[0]))).size == (448, 224)
+    assert open_thumbnail(group.thumbnails[0]).size == (448, 224)
 
 
 def test_a_sample_shows_the_scorers_verdict_and_the_images_as_the_model_saw_them():
     group = replace(make_group(accuracy=(0.6, 0.4)), right_threshold=0.5)
     group.prompt.media[0] = replace(group.prompt.media[0], image=Image.new("RGB", (28, 28)))
-    sample = sample_group(group)
+    sample = dotted(sample_group(group))
     assert [each.right for each in sample.completions] == [True, False]
-    assert Image.open(io.BytesIO(base64.b64decode(sample.thumbnails[0]))).size == (28, 28)
+    assert open_thumbnail(sample.thumbnails[0]).size == (28, 28)
 
 
 def test_a_row_with_only_a_prompt_shows_the_users_words():
@@ -193,7 +203,7 @@ def test_a_row_with_only_a_prompt_shows_the_users_words():
         {"role": "system", "content": [{"type": "text", "text": "Be brief."}]},
         {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]},
     ]
-    group = sample_group(make_group(prompt=prompt, problem="", solution=None))
+    group = dotted(sample_group(make_group(prompt=prompt, problem="", solution=None)))
     assert (group.question, group.gold) == ("What is it?", None)
 
 
@@ -201,7 +211,7 @@ def test_what_an_environment_told_the_whole_group_follows_the_question():
     for problem, shown in [("How many?", "How many?\nYou see a door."), ("", "You see a door.")]:
         group = make_group(prompt="", problem=problem)
         group = replace(group, prompt=replace(group.prompt, observation="You see a door."))
-        assert sample_group(group).question == shown
+        assert sample_group(group)["question"] == shown
 
 
 def test_an_episode_is_read_back_with_each_calls_images_and_their_boxes_as_fractions_of_the_original(tmp_path):
@@ -212,11 +222,12 @@ def test_an_episode_is_read_back_with_each_calls_images_and_their_boxes_as_fract
     failed = ToolCall("zoom", {"box": "é"}, failed=True, result="No such box.")
     opening = Turn([], None, Span([6], [Media(image, image.size)]), text="Begin.")
     RunLog(tmp_path).groups(1, [with_episodes(group, [opening, replace(zoomed, calls=(failed, *zoomed.calls))])])
-    (episode,) = read_snapshots(tmp_path)[0].groups[0].completions
+    (episode,) = snapshots_of(tmp_path)[0].groups[0].completions
     boxes = [[[image.box for image in result.images] for result in turn.results] for turn in episode.turns]
     assert boxes == [[[None]], [[], [[0.25, 0.25, 0.5, 1]], [[0, 0, 0.1, 0.1]]], []]
     assert episode.turns[1].results[0].arguments == '{"box": "é"}' and episode.answer == "3"
-    assert transcript(episode.turns).splitlines() == [
+    turns = store.read_snapshots(tmp_path)[0]["groups"][0]["completions"][0]["turns"]
+    assert transcript(turns).splitlines() == [
         *("[environment] [image] Begin.", "Closer.", "[zoom failed] No such box.", "[zoom] [image]", "[zoom] [image]"),
         "<answer>3</answer>",
     ]
@@ -226,14 +237,14 @@ def test_a_group_with_many_crops_keeps_them_all_in_a_bounded_size(tmp_path):
     image = noise_image((240, 240))
     turns = [zoom_turn(image, [(0, 0, 240, 240)], result="x" * 50_000)] * 12
     RunLog(tmp_path).groups(1, [with_episodes(make_group(["?"] * 16, [0] * 16, images=[image]), *[turns] * 16)])
-    episodes = read_snapshots(tmp_path)[0].groups[0].completions
+    episodes = snapshots_of(tmp_path)[0].groups[0].completions
     assert sum(len(result.images) for each in episodes for turn in each.turns for result in turn.results) == 192
     assert next(tmp_path.glob("run_samples/*")).stat().st_size < 1.5e6
 
 
 def test_a_strip_spans_its_video_and_gives_each_frame_its_own_time(tmp_path):
     RunLog(tmp_path).groups(1, [with_clips(make_group(images=[]), 22, 3, 1, 1, 1)])
-    (group,) = read_snapshots(tmp_path)[0].groups
+    (group,) = snapshots_of(tmp_path)[0].groups
     assert [clip.times for clip in group.clips] == [[0, 1.5, 3, 4.5, 6, 7.5, 9, 10.5], [0, 0.5, 1], [0], [0]]
     shades = [open_thumbnail(jpeg).getpixel((0, 0))[0] for jpeg in group.clips[0].thumbnails]
     assert shades == pytest.approx([20 * time for time in group.clips[0].times], abs=2)

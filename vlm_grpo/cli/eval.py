@@ -29,7 +29,7 @@ from vlm_grpo.evaluation.loading import open_family, open_policy, usable_example
 from vlm_grpo.evaluation.metrics import MarkedGroup
 from vlm_grpo.evaluation.results import Results
 from vlm_grpo.evaluation.sets import ValidationSet, validation_sets
-from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, Control, categories
+from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, ControlName, categories
 from vlm_grpo.flags import add_flags, at_least, flag, flags_of
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.terminal import printable
@@ -110,17 +110,16 @@ def main(argv: list[str]) -> int:
         for vset in sets:
             scorer, controls = scorers[vset.name], {name: getattr(args, name) for name in CONTROL_FLAGS}
             with tqdm(total=len(vset.examples), desc=vset.name, unit=" rows", delay=2, leave=False) as bar:
-                result = evaluate(
-                    policy, vset, scorer, args.seed, on_groups=partial(_save, results, vset, bar), **controls
-                )
+                save = partial(_save, results, vset.name, bar)
+                result = evaluate(policy, vset, scorer, args.seed, on_groups=save, **controls)
             used = {name: value for name, value in vars(flags[vset.name]).items() if name in INHERITED}
             show(results.add_set(vset, result, used | {"accuracy_reward": scorer.accuracy_name}, args.by))
     _tell(f"Summary: {args.output_dir / SUMMARY}\nCompletions: {args.output_dir / COMPLETIONS}")
     return 0
 
 
-def _save(results: Results, vset: ValidationSet, bar: tqdm, groups: list[MarkedGroup], control: Control | None) -> None:
-    results.add_groups(vset.name, groups, control)
+def _save(results: Results, name: str, bar: tqdm, groups: list[MarkedGroup], control: ControlName | None) -> None:
+    results.add_groups(name, groups, control)
     if control != bar.postfix:
         bar.n, bar.postfix = 0, control
     bar.update(len(groups))

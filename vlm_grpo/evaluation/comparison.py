@@ -1,23 +1,24 @@
 """Two evaluations of the same rows, paired by row."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from vlm_grpo.errors import DataError
-from vlm_grpo.evaluation.intervals import Estimate
+from vlm_grpo.evaluation.outcomes import Outcome
 from vlm_grpo.evaluation.stored import StoredRow, by_category, read_rows, read_summary
-from vlm_grpo.evaluation.tables import table
 from vlm_grpo.evaluation.verdict import Verdict
+from vlm_grpo.terminal import table
 
 # Flags that say which model ran, where, and on which files. A difference in any other can move a score.
 NOT_SETTINGS = re.compile(
     "model_(name_or_path|revision)|.*(dataset|_dir|_column|vllm|_sampling|batch_size).*|num_generations_eval|eval_.*"
     "|judge_(url|api_key_env|concurrency|timeout|retries)|reward_deadline|tool_concurrency|config|tasks|like_run|by|image_root|encoding|seed|shuffle_(images|frames)|blank_tool_images|skip_bad_rows|trust_remote_code"
 )
-Pairs = Sequence[tuple[StoredRow, StoredRow]]
+Pair = tuple[Outcome, Outcome]  # of a row, in A and in B
+NAMES = ("A", "B")
 
 
 def compare(first: Path, second: Path, by: str | None, shown: int) -> str:
@@ -36,20 +37,20 @@ def compare(first: Path, second: Path, by: str | None, shown: int) -> str:
     for own, other in names:
         before, after = read_rows(first, own, a["rows"][own], by), read_rows(second, other, b["rows"][other], by)
         _refuse_other_rows(before, after, f"{first} and {second} are not of the same rows")
-        pairs = [(x, y) for x, y in zip(before, after, strict=True) if x.outcome and y.outcome]
-        if not pairs:
+        graded = [(x, y, (x.outcome, y.outcome)) for x, y in zip(before, after, strict=True) if x.outcome and y.outcome]
+        if not graded:
             raise DataError(f"No row of {own} is graded in both. Evaluate both models with the same --reward_funcs.")
         has_options = any(row.has_options for row in (*before, *after))
         notes = _differences(_settings(a, own, has_options), _settings(b, other, has_options))
-        if ungraded := len(before) - len(pairs):
+        if ungraded := len(before) - len(graded):
             notes.append(f"Left out, because A or B could not grade them: {ungraded:,} row(s).")
-        split = _split(pairs, by) if by else []
-        has_column |= bool(split)
-        stored = b["sets"][other]
-        controls = {key: stored[key] and Estimate(**stored[key]) for key in ("commonest", "shuffled", "picture_gain")}
-        verdict = _verdict(pairs, commonest_answer=stored["commonest_answer"], **controls)
-        lines += ["", f"{own}: {verdict}"]
-        lines += [f"  {line}".rstrip() for line in (*notes, *split, *_changed_rows(pairs, shown))]
+        if split := by_category([(y.categories or x.categories, pair) for x, y, pair in graded]):
+            has_column = True
+            header = [by, "rows", "A", "B", "B minus A", "95% interval", "fixed", "broken"]
+            notes += ["", *table(header, [[label, *_cells(pairs)] for label, pairs in split.items()])]
+        notes += _changed_rows([(row, *pair) for _, row, pair in graded], shown)
+        verdict = Verdict(NAMES, [pair for _, _, pair in graded], **b["controls"][other])
+        lines += ["", f"{own}: {verdict}", *(f"  {note}".rstrip() for note in notes)]
     if by and not has_column:
         raise DataError(
             f"Neither {first} nor {second} has a value in the column {by}. Check its name. If they are from the first "
@@ -58,10 +59,6 @@ def compare(first: Path, second: Path, by: str | None, shown: int) -> str:
     if unpaired := sorted({*a["sets"], *b["sets"]} - {name for pair in names for name in pair}):
         lines += ["", f"Not compared, because only one of the two has them: {', '.join(unpaired)}."]
     return "\n".join(lines)
-
-
-def _verdict(pairs: Pairs, **controls: Any) -> Verdict:
-    return Verdict(("A", "B"), [(a.outcome, b.outcome) for a, b in pairs if a.outcome and b.outcome], **controls)
 
 
 def _refuse_other_rows(before: list[StoredRow], after: list[StoredRow], complaint: str) -> None:
@@ -97,21 +94,15 @@ def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [f"These settings differ too, and may explain a difference: {', '.join(differing)}."] if differing else []
 
 
-def _split(pairs: Pairs, by: str) -> list[str]:
-    labels = {index: b.categories or a.categories for index, (a, b) in enumerate(pairs)}
-    if not any(labels.values()):
-        return []
-    rows = []
-    for label, members in by_category(labels).items():
-        part = _verdict([pairs[index] for index in members])
-        means, gain, figures = (f"{fmean(scores):.3f}" for scores in part.scores()), part.gain, part.figures()
-        interval = f"{gain.low:+.3f} to {gain.high:+.3f}"
-        rows.append([label, len(members), *means, f"{gain.mean:+.3f}", interval, figures["fixed"], figures["broken"]])
-    return ["", *table([by, "rows", "A", "B", "B minus A", "95% interval", "fixed", "broken"], rows)]
+def _cells(pairs: list[Pair]) -> list[object]:
+    verdict = Verdict(NAMES, pairs)
+    means, gain, figures = (f"{fmean(scores):.3f}" for scores in verdict.scores()), verdict.gain, verdict.figures()
+    interval = f"{gain.low:+.3f} to {gain.high:+.3f}"
+    return [len(pairs), *means, f"{gain.mean:+.3f}", interval, figures["fixed"], figures["broken"]]
 
 
-def _changed_rows(pairs: Pairs, shown: int) -> list[str]:
-    lines, rows = [], [(b, a.outcome, b.outcome) for a, b in pairs if a.outcome and b.outcome]
+def _changed_rows(rows: list[tuple[StoredRow, Outcome, Outcome]], shown: int) -> list[str]:
+    lines = []
     for title, is_solved in (("Fixed", True), ("Broken", False)):
         changed = [(row, a, b) for row, a, b in rows if a.solved != b.solved == is_solved]
         if changed[:shown]:

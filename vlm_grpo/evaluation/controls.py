@@ -3,19 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import cycle
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from vlm_grpo.data import Examples
 from vlm_grpo.data.images import LazyImages
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import RewardError
-from vlm_grpo.evaluation.intervals import Estimate, estimate
+from vlm_grpo.evaluation.intervals import Estimate, difference, estimate
 from vlm_grpo.evaluation.metrics import RowResult
-from vlm_grpo.evaluation.sets import Rows
+from vlm_grpo.evaluation.outcomes import Outcome
+from vlm_grpo.evaluation.stored import ControlName
 from vlm_grpo.families import Family
 from vlm_grpo.records import Completion, Example, Group, ScoredGroup
 from vlm_grpo.rewards import Scorer, answer_classes
@@ -29,7 +31,7 @@ DONORS_TRIED = 64
 class ConstantAnswer:
     """What the commonest reference answer scores, given to every row. `note` sees each batch of a pass."""
 
-    def __init__(self, examples: Rows, scorer: Scorer, family: Family, max_tokens: int, **hooks: Any) -> None:
+    def __init__(self, examples: Examples, scorer: Scorer, family: Family, max_tokens: int, **hooks: object) -> None:
         self.answer = _commonest(examples) if scorer.accuracy_name else None
         self._scorer, self._family, self._max_tokens, self._hooks = scorer, family, max_tokens, hooks
         self._scores: list[tuple[int, int, float]] = []  # by form and row; form -1 is a match letter for letter
@@ -58,7 +60,7 @@ class ConstantAnswer:
         return estimate(best) if best else None
 
 
-def _commonest(examples: Rows) -> str | None:
+def _commonest(examples: Examples) -> str | None:
     """Golds that are equal, however written, count together."""
     counts = Counter(gold for gold in examples.column("solution") if gold).most_common(CANDIDATES)
     if not counts:
@@ -71,25 +73,27 @@ def _commonest(examples: Rows) -> str | None:
     return merged.most_common(1)[0][0]
 
 
-@dataclass(frozen=True)
-class Changed:
-    """A set's rows, as a control shows them."""
+class Control(NamedTuple):
+    """Another pass over a set, with some of its rows changed."""
 
-    examples: Rows
-    rows: Sequence[int]  # those that it changes
+    name: ControlName | None  # None for the plain pass
+    rows: Sequence[int]
     change: Callable[[Example], Example] = lambda example: example
 
-    def __len__(self) -> int:
-        return len(self.examples)
 
-    def __getitem__(self, index: int) -> Example:
-        return self.change(self.examples[index])
+def beside(
+    plain: Sequence[Outcome | None], changed: Sequence[RowResult], best_of: int = 1
+) -> tuple[Estimate | None, Estimate | None]:
+    """A control's score, and the plain pass's gain over it. A row that it did not change keeps its score."""
+    again = {row.index: row.outcome for row in changed}
+    pairs = [(a.accuracy, b.accuracy) for at, a in enumerate(plain) if a and (b := again.get(at, a))]
+    if not (changed and pairs):
+        return None, None
+    own, control = zip(*pairs, strict=True)
+    return estimate(control), difference(own, control, best_of)
 
-    def column(self, name: str) -> list[Any]:
-        return self.examples.column(name)
 
-
-def shuffled_images(examples: Rows, rows: Sequence[RowResult], seed: int) -> Changed:
+def shuffled_images(examples: Examples, rows: Sequence[RowResult], seed: int) -> Control:
     """Each row gets the images and videos of another, in its own sizes, so that its tokens do not change."""
     donors = _donors({row.index: row.images for row in rows if row.images}, seed)
     video_donors = _donors({row.index: row.videos for row in rows if row.videos}, seed)
@@ -103,17 +107,17 @@ def shuffled_images(examples: Rows, rows: Sequence[RowResult], seed: int) -> Cha
             example = replace(example, videos=[own.showing(other) for own, other in pairs])
         return example
 
-    return Changed(examples, sorted({*donors, *video_donors}), swap)
+    return Control("images_shuffled", sorted({*donors, *video_donors}), swap)
 
 
-def shuffled_frames(examples: Rows, rows: Sequence[RowResult], seed: int) -> Changed:
+def shuffled_frames(rows: Sequence[RowResult], seed: int) -> Control:
     """Each video's frames are out of order. The times that the model is told stay in order."""
 
     def reorder(example: Example) -> Example:
         seeds = np.random.SeedSequence([seed, example.index, 1]).generate_state(len(example.videos)).tolist()
         return replace(example, videos=[own.shuffled(seed) for own, seed in zip(example.videos, seeds, strict=True)])
 
-    return Changed(examples, [row.index for row in rows if row.videos], reorder)
+    return Control("frames_shuffled", [row.index for row in rows if row.videos], reorder)
 
 
 def _donors(pictures: Mapping[int, tuple[bytes, ...]], seed: int) -> dict[int, int]:

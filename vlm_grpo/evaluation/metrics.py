@@ -21,8 +21,8 @@ class MarkedGroup(ScoredGroup):
     marks: list[Mark]  # [G]
 
     @staticmethod
-    def of(group: ScoredGroup) -> "MarkedGroup":
-        reward = next((name for name, values in group.rewards.items() if values is group.accuracy), None)
+    def of(group: ScoredGroup, reward: str | None) -> "MarkedGroup":
+        """`reward` names the accuracy reward."""
         row, marks = gold_columns(group.example) | {"rendered_prompt": group.prompt.text}, []
         for at, (text, accuracy) in enumerate(zip(group.texts, group.accuracy, strict=True)):
             (attempt,) = split_attempts([text], {name: [value] for name, value in row.items()})
@@ -40,34 +40,31 @@ class RowResult:
     outcome: Outcome | None  # None where the row could not be graded
     right: list[bool]  # for the completions on which the accuracy reward did not fail
     classes: list[int | None]  # for the same; equal for equal answers
-    rewards: dict[str, list[float | None]]  # [G] each
-    totals: list[float | None]  # [G]
-    lengths: list[int]  # [G], of what the model wrote, as in training
-    truncated: list[bool]  # [G]
+    values: dict[str, Sequence[float | None]]  # [G] for each metric that is a mean over completions
     episodes: list[Counts]  # [G]
     images: tuple[bytes, ...]  # a digest of each
     videos: tuple[bytes, ...]
-    tool_images: int  # that the tools returned, in all its episodes
 
-    @classmethod
-    def from_group(cls, index: int, group: MarkedGroup) -> "RowResult":
+    @staticmethod
+    def of(group: MarkedGroup) -> "RowResult":
         example, completions = group.example, group.completions
         texts = [text for text, mark in zip(group.texts, group.marks, strict=True) if not mark.failed]
         origin, question, gold = asked(group)
-        return cls(
-            index=index,
+        return RowResult(
+            index=example.index,
             asked=(origin, question[:300], gold and gold[:300]),
             outcome=Outcome.of(group.marks, group.texts),
             right=[bool(mark.right) for mark in group.marks if not mark.failed],
             classes=answer_classes(texts, example) if len(texts) > 1 else [None] * len(texts),
-            rewards=group.rewards,
-            totals=group.totals,
-            lengths=[sum(completion.loss_mask) for completion in completions],
-            truncated=[completion.truncated for completion in completions],
+            values={
+                **{f"rewards/{name}": values for name, values in group.rewards.items()},
+                "reward": group.totals,
+                "completions/mean_length": [sum(completion.loss_mask) for completion in completions],
+                "completions/clipped_ratio": [completion.truncated for completion in completions],
+            },
             episodes=[episode_counts(completion) for completion in completions],
             images=tuple(hashlib.sha256(it.tobytes()).digest() for it in group.prompt.images[: len(example.images)]),
             videos=tuple(video.digest() for video in example.videos),
-            tool_images=sum(call.images for completion in completions for call in completion.calls),
         )
 
 
@@ -85,16 +82,12 @@ def summarise(rows: Sequence[RowResult], n: int) -> dict[str, float]:
         if k > 1:
             metrics[f"majority@{k}"] = _mean(majority_at_k(row.right, row.classes, k) for row in graded)
             metrics[f"worst@{k}"] = _mean(worst_at_k(row.right, k) for row in graded)
-    for name in rows[0].rewards:
-        metrics[f"rewards/{name}"] = _mean(value for row in rows for value in row.rewards[name])
     return metrics | {
-        "reward": _mean(value for row in rows for value in row.totals),
-        "completions/mean_length": _mean(length for row in rows for length in row.lengths),
-        "completions/clipped_ratio": _mean(cut for row in rows for cut in row.truncated),
+        **{name: _mean(value for row in rows for value in row.values[name]) for name in rows[0].values},
         **tool_metrics([counts for row in rows for counts in row.episodes]),
         "rows": float(len(rows)),
         "ungraded_rows": float(len(rows) - len(outcomes)),
-        "failed_completions": float(sum(len(row.totals) - len(row.right) for row in rows)),
+        "failed_completions": float(sum(n - len(row.right) for row in rows)),
     }
 
 

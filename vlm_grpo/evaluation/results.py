@@ -4,36 +4,29 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from PIL.Image import Image
 
 from vlm_grpo.data.fingerprints import fingerprint
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.evaluation.evaluation import Evaluation
-from vlm_grpo.evaluation.findings import describe
+from vlm_grpo.evaluation.evaluation import Evaluation, describe
 from vlm_grpo.evaluation.intervals import estimate
 from vlm_grpo.evaluation.metrics import MarkedGroup
 from vlm_grpo.evaluation.sets import ValidationSet
-from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, VERSION, Control, by_category, column_key, read_rows
-from vlm_grpo.evaluation.tables import table
+from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, VERSION, ControlName, by_category, column_key, read_rows
 from vlm_grpo.records import Completion, Turn
-from vlm_grpo.runlog.episodes import calls_with_images
-from vlm_grpo.runlog.files import finite
+from vlm_grpo.runlog.events import finite
+from vlm_grpo.runlog.samples import calls_with_images
 from vlm_grpo.runlog.settings import package_versions, shareable
+from vlm_grpo.terminal import table
 
 
 class Results:
     """Both files grow as the work goes on, so a failure loses only the batch in hand."""
 
-    def __init__(self, folder: Path, flags: Mapping[str, Any], overwrite: bool) -> None:
+    def __init__(self, folder: Path, flags: Mapping[str, object], overwrite: bool) -> None:
         self.folder = folder
-        self.summary: dict[str, Any] = {
-            "version": VERSION,
-            "flags": shareable(flags),
-            "packages": package_versions(),
-            "sets": {},
-        }
+        self.summary = {"version": VERSION, "flags": shareable(flags), "packages": package_versions(), "sets": {}}
         self._started = False
         if not overwrite and any((folder / name).exists() for name in (SUMMARY, COMPLETIONS)):
             raise ConfigError(
@@ -44,7 +37,7 @@ class Results:
         except OSError as error:
             raise ConfigError(f"Cannot make {folder} ({error}). Choose another --output_dir.") from error
 
-    def add_groups(self, name: str, groups: list[MarkedGroup], control: Control | None) -> None:
+    def add_groups(self, name: str, groups: list[MarkedGroup], control: ControlName | None) -> None:
         if not self._started:  # only now, so that a command that fails at its start replaces nothing
             self._write(COMPLETIONS, "", "w")
             (self.folder / SUMMARY).unlink(missing_ok=True)
@@ -52,31 +45,24 @@ class Results:
         lines = [line for group in groups for line in _lines(name, group, control)]
         self._write(COMPLETIONS, "".join(json.dumps(line) + "\n" for line in lines), "a")
 
-    def add_set(self, vset: ValidationSet, result: Evaluation, flags: Mapping[str, Any], by: str | None) -> str:
+    def add_set(self, vset: ValidationSet, result: Evaluation, flags: Mapping[str, object], by: str | None) -> str:
         """Returns the set's figures as text. Of its `flags`, those that differ from the command's are kept."""
         own = {name: value for name, value in shareable(flags).items() if value != self.summary["flags"][name]}
         sampling = {"n": vset.n, "temperature": vset.temperature, "top_p": vset.top_p}
         metrics = {name: finite(value) for name, value in result.metrics.items()}
         self.summary["sets"][vset.name] = sampling | asdict(result) | {"metrics": metrics, "flags": own}
         lines = [describe(vset, result)]
-        if by and (split := self._split(vset, by)):
-            self.summary["sets"][vset.name]["by"] = {by: split}
-            rows = [
+        rows = read_rows(self.folder, vset.name, len(vset.examples), by) if by else []
+        if split := by_category([(row.categories, row.outcome.accuracy) for row in rows if row.outcome]):
+            scores = {label: {"rows": len(own), **asdict(estimate(own))} for label, own in split.items()}
+            self.summary["sets"][vset.name]["by"] = {by: scores}
+            cells = [
                 [label, own["rows"], f"{own['mean']:.3f}", f"{own['low']:.3f} to {own['high']:.3f}"]
-                for label, own in split.items()
+                for label, own in scores.items()
             ]
-            lines += table([by, "rows", "accuracy", "95% interval"], rows)
+            lines += table([by, "rows", "accuracy", "95% interval"], cells)
         self._write(SUMMARY, json.dumps(self.summary, indent=2) + "\n", "w")
         return "\n  ".join(lines)
-
-    def _split(self, vset: ValidationSet, by: str) -> dict[str, dict[str, float]]:
-        rows = read_rows(self.folder, vset.name, len(vset.examples), by)
-        scores = {index: row.outcome.accuracy for index, row in enumerate(rows) if row.outcome}
-        labels = {index: rows[index].categories for index in scores}
-        return {
-            label: {"rows": len(members), **asdict(estimate([scores[index] for index in members]))}
-            for label, members in (by_category(labels) if any(labels.values()) else {}).items()
-        }
 
     def _write(self, name: str, text: str, mode: str) -> None:
         try:
@@ -88,10 +74,10 @@ class Results:
             ) from error
 
 
-def _lines(name: str, group: MarkedGroup, control: Control | None) -> list[dict[str, Any]]:
+def _lines(name: str, group: MarkedGroup, control: ControlName | None) -> list[dict[str, object]]:
     example = group.example
     digest = None if control else fingerprint(example).hex()
-    columns = {column_key(name): _as_json(value) for name, value in example.columns.items() if value is not None}
+    columns = _as_json({column_key(name): value for name, value in example.columns.items() if value is not None})
     return [
         {
             "version": VERSION,
@@ -115,7 +101,7 @@ def _lines(name: str, group: MarkedGroup, control: Control | None) -> list[dict[
     ]
 
 
-def _episode(completion: Completion) -> dict[str, Any]:
+def _episode(completion: Completion) -> dict[str, object]:
     """Its `completion` is the messages that the rewards got, so that `vlm-grpo score` grades it alike."""
     if completion.ending is None:
         return {}
@@ -123,7 +109,7 @@ def _episode(completion: Completion) -> dict[str, Any]:
     return _as_json({"completion": completion.messages, "turns": turns, "ending": completion.ending})
 
 
-def _turn(turn: Turn) -> dict[str, Any]:
+def _turn(turn: Turn) -> dict[str, object]:
     calls = [
         vars(call) | {"images": [{"size": each.image.size, "crop": each.crop and asdict(each.crop)} for each in media]}
         for call, media in calls_with_images(turn)
@@ -131,12 +117,7 @@ def _turn(turn: Turn) -> dict[str, Any]:
     return {"role": "assistant" if turn.ids else "environment", "text": turn.text, "calls": calls}
 
 
-def _as_json(value: Any) -> Any:
-    """A column may hold dates, NaN or a picture's bytes."""
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    if isinstance(value, float):
-        return finite(value)
-    return value if isinstance(value, str | int | None) else None if isinstance(value, bytes | Image) else str(value)
+def _as_json(values: dict[str, object]) -> dict[str, object]:
+    """A column may hold dates, which become text, or NaN or a picture's bytes, which become null."""
+    text = json.dumps(values, default=lambda value: None if isinstance(value, bytes | Image) else str(value))
+    return json.loads(text, parse_constant=lambda _: None)

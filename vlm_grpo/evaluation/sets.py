@@ -2,54 +2,42 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
+from vlm_grpo.data import Examples
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.records import Example
 
 MAX_SAMPLES = 1024  # beyond this, the counts of subsets behind majority@k overflow a float
-
-
-class Rows(Protocol):
-    """What validation asks of `Examples`."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Example: ...
-
-    def column(self, name: str) -> list[Any]: ...
 
 
 @dataclass(frozen=True, eq=False)
 class ValidationSet:
     name: str
-    examples: Rows
+    examples: Examples
     n: int  # completions per row
     temperature: float  # 0 is greedy
     top_p: float
 
     def __post_init__(self) -> None:
-        check_sampling(self.name, self.n, self.temperature, self.top_p)
+        if fault := self._sampling_fault():
+            raise ConfigError(f"Validation set {self.name!r}: {fault}.")
         if len(self.examples) == 0:
             raise DataError(f"Validation set {self.name!r} has no rows.")
 
-
-def check_sampling(name: str, n: int, temperature: float, top_p: float) -> None:
-    if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
-        fault = f"n must be a whole number from 1 to {MAX_SAMPLES}, not {n!r}"
-    elif type(temperature) not in (int, float) or not 0 <= temperature < float("inf"):
-        fault = f"temperature must be a number of 0 or more, not {temperature!r}"
-    elif type(top_p) not in (int, float) or not 0 < top_p <= 1:
-        fault = f"top_p must be above 0 and at most 1, not {top_p!r}"
-    elif temperature == 0 and n > 1:
-        fault = f"at temperature 0 all {n} completions of a row would be equal. Set n to 1, or raise the temperature"
-    else:
-        return
-    raise ConfigError(f"Validation set {name!r}: {fault}.")
+    def _sampling_fault(self) -> str | None:
+        if type(self.n) is not int or not 1 <= self.n <= MAX_SAMPLES:
+            return f"n must be a whole number from 1 to {MAX_SAMPLES}, not {self.n!r}"
+        if type(self.temperature) not in (int, float) or not 0 <= self.temperature < float("inf"):
+            return f"temperature must be a number of 0 or more, not {self.temperature!r}"
+        if type(self.top_p) not in (int, float) or not 0 < self.top_p <= 1:
+            return f"top_p must be above 0 and at most 1, not {self.top_p!r}"
+        if self.temperature == 0 and self.n > 1:
+            return f"at temperature 0 a row's {self.n} completions would be equal. Set n to 1, or raise the temperature"
+        return None
 
 
 def validation_sets(
-    datasets: Mapping[str, Rows],
+    datasets: Mapping[str, Examples],
     default_n: int,
     default_temperature: float,
     default_top_p: float,

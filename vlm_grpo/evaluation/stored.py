@@ -2,14 +2,15 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isfinite
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from vlm_grpo.errors import DataError
+from vlm_grpo.evaluation.intervals import Estimate
 from vlm_grpo.evaluation.outcomes import ANSWER_CHARACTERS, Mark, Outcome, prose_accuracy
 from vlm_grpo.rewards.attempts import Attempt
 from vlm_grpo.rewards.graders.table import GRADERS
@@ -23,7 +24,8 @@ KEYS_ADDED = (  # by each version. In a line of an earlier one, such a key is a 
 )
 NO_VALUE = "(none)"
 
-Control = Literal["images_shuffled", "frames_shuffled", "tool_images_blanked"]
+ControlName = Literal["images_shuffled", "frames_shuffled", "tool_images_blanked"]
+Member = TypeVar("Member")
 
 
 @dataclass
@@ -57,13 +59,14 @@ def categories(columns: Mapping[str, Any], by: str) -> list[str]:
     return sorted({str(each).strip() for each in values if each is not None and each == each} - {""})
 
 
-def by_category(labels: Mapping[int, list[str]]) -> dict[str, list[int]]:
-    """The rows of each category, the largest category first."""
+def by_category(labelled: Sequence[tuple[list[str], Member]]) -> dict[str, list[Member]]:
+    """The members of each category, the largest category first. Empty if none has a category."""
     members = defaultdict(list)
-    for index, own in labels.items():
-        for label in own or [NO_VALUE]:
-            members[label].append(index)
-    return dict(sorted(members.items(), key=lambda item: (-len(item[1]), item[0])))
+    for labels, member in labelled:
+        for label in labels or [NO_VALUE]:
+            members[label].append(member)
+    ordered = sorted(members.items(), key=lambda item: (-len(item[1]), item[0]))
+    return dict(ordered) if any(labels for labels, _ in labelled) else {}
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -72,6 +75,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
         if not (is_newer := summary["version"] > VERSION):
             summary["model"] = summary["flags"]["model_name_or_path"]
             summary["rows"] = {name: int(own["metrics"]["rows"]) for name, own in summary["sets"].items()}
+            summary["controls"] = {name: _controls(own) for name, own in summary["sets"].items()}
     except (FileNotFoundError, NotADirectoryError) as error:
         raise DataError(f"{folder} has no {SUMMARY}. Give the --output_dir of a finished `vlm-grpo eval`.") from error
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -79,6 +83,11 @@ def read_summary(folder: Path) -> dict[str, Any]:
     if is_newer:
         raise DataError(f"{folder} has format version {summary['version']}, which is too new. Upgrade vlm-grpo.")
     return summary
+
+
+def _controls(stored: Mapping[str, Any]) -> dict[str, str | Estimate | None]:
+    scores = {key: stored[key] and Estimate(**stored[key]) for key in ("commonest", "shuffled", "picture_gain")}
+    return scores | {"commonest_answer": stored["commonest_answer"]}
 
 
 def read_rows(folder: Path, name: str, count: int, by: str | None = None) -> list[StoredRow]:

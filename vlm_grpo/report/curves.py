@@ -2,11 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
-from vlm_grpo.report.runs import LoggedRun, Series
+from vlm_grpo.report.runs import LoggedRun
 from vlm_grpo.runlog.events import validation_scores
+from vlm_grpo.runlog.health import Series
+from vlm_grpo.runlog.samples import Record
 
 MAX_POINTS = 5000
 NOT_CHARTED = re.compile("epoch|split/.*")  # one follows the step, and the others are constants
@@ -38,20 +41,10 @@ TOOLS = {
 }
 
 
-@dataclass(frozen=True)
-class Line:
-    run: int  # its place among the page's runs
-    steps: list[int]
-    values: list[float]
-    averaged: int  # logged values behind each point
-
-
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     key: str
     title: str
     main: bool  # the others are folded away
-    lines: list[Line]
 
 
 def charts(runs: list[LoggedRun]) -> list[Chart]:
@@ -64,7 +57,7 @@ def charts(runs: list[LoggedRun]) -> list[Chart]:
     flat = {key for key in keys if _is_flat([run.series[key] for run in runs if key in run.series])}
     main |= {key: title for key, title in titles.items() if key not in flat}
     ordered = [key for key in main if key in keys] + sorted(set(keys) - set(main), key=lambda key: (key in flat, key))
-    return [Chart(key, (titles | main).get(key, key), key in main, _lines(runs, key)) for key in ordered]
+    return [Chart(key, (titles | main).get(key, key), key in main) for key in ordered]
 
 
 def _is_flat(lines: list[Series]) -> bool:
@@ -82,13 +75,12 @@ def validation_titles(run: LoggedRun) -> dict[str, str]:
     return titles
 
 
-def _lines(runs: list[LoggedRun], key: str) -> list[Line]:
-    return [_line(index, run.series[key]) for index, run in enumerate(runs) if key in run.series]
-
-
-def _line(run: int, series: Series) -> Line:
+def lines(runs: list[LoggedRun], key: str) -> Iterator[Record]:
     """Past MAX_POINTS, neighbouring points are averaged, so the page's size has a limit at any length of run."""
-    width = math.ceil(len(series.steps) / MAX_POINTS)
-    starts = range(0, len(series.steps), width)
-    steps = [series.steps[start : start + width][-1] for start in starts]
-    return Line(run, steps, [float(f"{fmean(series.values[start : start + width]):.4g}") for start in starts], width)
+    for place, run in enumerate(runs):
+        if key in run.series:
+            steps, values = run.series[key]
+            width = math.ceil(len(steps) / MAX_POINTS)
+            parts = [slice(start, start + width) for start in range(0, len(steps), width)]
+            means = [float(f"{fmean(values[part]):.4g}") for part in parts]
+            yield {"run": place, "steps": [steps[part][-1] for part in parts], "values": means, "averaged": width}

@@ -1,10 +1,9 @@
 """How a run is going, in words and a few figures, and where its time goes."""
 
 import time
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlm_grpo.report.curves import validation_titles
 from vlm_grpo.report.runs import LoggedRun
@@ -24,56 +23,35 @@ STAGES = {
 }
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(NamedTuple):
     label: str
     first: str | None  # None where there are too few values so far
     last: str
     basis: str
 
 
-@dataclass(frozen=True)
-class Stage:
-    label: str
-    seconds: float
-    share: float
-
-
-@dataclass(frozen=True)
 class Overview:
-    run: LoggedRun
-    subject: dict[str, str]  # the model, the data and the rewards
-    state: str
-    progress: str
-    left: str  # of the time; empty if the run has ended
-    logged_at: float  # its last line, in seconds since 1970
-    quiet_seconds: float  # a killed job leaves no last line, so a longer silence is all that tells it from a live one
-    figures: list[Figure]
-    stages: list[Stage]
-    unchecked: list[str]  # what the run is too short to be warned of
-
-
-def describe(run: LoggedRun) -> Overview:
-    total, warnings = run.start["max_steps"], run.of_kind("warning")
-    gaps = [(later.step, later.time - earlier.time) for earlier, later in pairwise(run.events) if later.kind != "start"]
-    progress = f"Step {run.step:,} of {total:,}, after {_duration(sum(gap for _, gap in gaps))}."
-    pace = sum(gap for step, gap in gaps if step) / max(run.step, 1)  # without the validation before training
-    state, left = "Running", f"About {_duration(pace * max(0, total - run.step))} left." if run.step else ""
-    if run.of_kind("end"):
-        has_failed = warnings and warnings[-1].data["code"] == "error"
-        state, left = "Failed" if has_failed else "Finished" if run.step >= total else "Stopped early", ""
-    return Overview(
-        run=run,
-        subject=_subject(run.start["config"]),
-        state=state,
-        progress=progress if run.step or state != "Running" else "No step has been logged yet.",
-        left=left,
-        logged_at=max((event.time for event in run.events), default=time.time()),
-        quiet_seconds=max([QUIET_SECONDS, *(3 * gap for _, gap in gaps)]),
-        figures=_figures(run),
-        stages=_stages(run),
-        unchecked=not_yet_checked({key: series.steps for key, series in run.series.items()}),
-    )
+    def __init__(self, run: LoggedRun) -> None:
+        self.run = run
+        total, warnings = run.start["max_steps"], run.of_kind("warning")
+        gaps = [(later.step, later.time - event.time) for event, later in pairwise(run.events) if later.kind != "start"]
+        self.progress = f"Step {run.step:,} of {total:,}, after {_duration(sum(gap for _, gap in gaps))}."
+        self.state, self.time_left = "Running", ""
+        if run.of_kind("end"):
+            has_failed = warnings and warnings[-1].data["code"] == "error"
+            self.state = "Failed" if has_failed else "Finished" if run.step >= total else "Stopped early"
+        elif run.step:
+            pace = sum(gap for step, gap in gaps if step) / run.step  # without the validation before training
+            self.time_left = f"About {_duration(pace * max(0, total - run.step))} left."
+        else:
+            self.progress = "No step has been logged yet."
+        # A killed job leaves no last line, so a longer silence is all that tells it from a live one.
+        self.logged_at = max((event.time for event in run.events), default=time.time())
+        self.quiet_seconds = max([QUIET_SECONDS, *(3 * gap for _, gap in gaps)])
+        self.subject = _subject(run.start["config"])
+        self.figures = _figures(run)
+        self.stages = _stages(run)
+        self.unchecked = not_yet_checked(run.series)
 
 
 def _subject(config: dict[str, Any]) -> dict[str, str]:
@@ -103,7 +81,7 @@ def _figures(run: LoggedRun) -> list[Figure]:
 
 
 def _figure(run: LoggedRun, label: str, key: str, form: str, smooth: bool) -> Figure:
-    steps, values = run.series[key].steps, run.series[key].values
+    steps, values = run.series[key]
     if len(values) < (TREND_VALUES if smooth else 2):
         basis = f"mean up to step {steps[-1]:,}" if values[1:] else f"step {steps[0]:,}"
         return Figure(label, None, format(fmean(values), form), basis)
@@ -114,12 +92,11 @@ def _figure(run: LoggedRun, label: str, key: str, form: str, smooth: bool) -> Fi
     return Figure(label, first, last, f"first and last {steps[-1] - steps[-count - 1]:,} steps")
 
 
-def _stages(run: LoggedRun) -> list[Stage]:
-    # A stage that a step skips, as generation is when rollouts are reused, took no time in that step.
-    timed = {step for key in STAGES if key in run.series for step in run.series[key].steps}
-    seconds = {label: sum(run.series[key].values) / len(timed) for key, label in STAGES.items() if key in run.series}
-    total = sum(seconds.values())
-    return [Stage(label, spent, spent / total) for label, spent in seconds.items() if spent > 0]
+def _stages(run: LoggedRun) -> dict[str, float]:
+    """The seconds per step. A stage that a step skips, as generation is when rollouts are reused, took none in it."""
+    logged = {label: run.series[key] for key, label in STAGES.items() if key in run.series}
+    steps = len({step for series in logged.values() for step in series.steps})
+    return {label: sum(series.values) / steps for label, series in logged.items() if sum(series.values) > 0}
 
 
 def _duration(seconds: float) -> str:

@@ -4,10 +4,8 @@ import json
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from jinja2.utils import htmlsafe_json_dumps
@@ -15,14 +13,16 @@ from markupsafe import Markup, escape
 
 from vlm_grpo.atomic import written_whole
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.report.curves import charts
-from vlm_grpo.report.overview import describe
+from vlm_grpo.report.curves import charts, lines
+from vlm_grpo.report.overview import Overview
 from vlm_grpo.report.runs import LoggedRun, load_runs
 from vlm_grpo.runlog.events import validated_rows
+from vlm_grpo.runlog.samples import Record
 from vlm_grpo.runlog.store import spread
 
 REPORT_NAME = "report.html"
 SAMPLE_BYTES, ROW_BYTES = 13_000_000, 2_000_000  # for all runs together
+BLANK: tuple[object, ...] = (None, "", [], {})
 
 
 def write_report(run_folders: Iterable[str | Path] | str | Path, output: str | Path | None = None) -> Path:
@@ -45,7 +45,7 @@ def _render(runs: list[LoggedRun]) -> str:
     all_charts = charts(runs)
     data = {
         "runs": [{"name": run.name, "colour": run.colour} for run in runs],
-        "charts": {chart.key: [vars(line) for line in chart.lines] for chart in all_charts},
+        "charts": {chart.key: list(lines(runs, chart.key)) for chart in all_charts},
         "snapshots": [
             {"run": index, **snapshot}
             for index, run in enumerate(runs)
@@ -63,7 +63,7 @@ def _render(runs: list[LoggedRun]) -> str:
     environment.filters["mark_code"] = _mark_code
     return environment.get_template("report.html.jinja").render(
         runs=runs,
-        overviews=[describe(run) for run in runs],
+        overviews=[Overview(run) for run in runs],
         charts=all_charts,
         settings=_settings(runs, "config"),
         versions=_settings(runs, "versions"),
@@ -73,9 +73,9 @@ def _render(runs: list[LoggedRun]) -> str:
     )
 
 
-def _snapshots_within(run: LoggedRun, max_bytes: float) -> list[dict[str, Any]]:
+def _snapshots_within(run: LoggedRun, max_bytes: float) -> list[Record]:
     """All of them if they fit. Otherwise training and each validation set give up the same share."""
-    records = {(each.validation_set, each.step): asdict(each) for each in run.snapshots}
+    records = {(each["validation_set"], each["step"]): each for each in run.snapshots}
     sizes: dict[str | None, dict[int, int]] = {}
     for (name, step), record in records.items():
         sizes.setdefault(name, {})[step] = len(_script_json(record).encode())
@@ -87,7 +87,7 @@ def _snapshots_within(run: LoggedRun, max_bytes: float) -> list[dict[str, Any]]:
     ]
 
 
-def _rows(run: LoggedRun, max_bytes: float) -> list[dict[str, Any]]:
+def _rows(run: LoggedRun, max_bytes: float) -> list[Record]:
     """For each validation set, its questions, and by step whether each row was right, with its answer."""
     asked = {event.data["set"]: event.data["asked"] for event in run.of_kind("rows") if event.data.get("asked")}
     sets = []
@@ -102,15 +102,13 @@ def _settings(runs: list[LoggedRun], section: str) -> list[tuple[str, list[str],
     """A row for each name, with each run's value, and whether those that have it differ. Such rows come first."""
     tables, rows = [run.start[section] for run in runs], []
     for name in {name for table in tables for name in table}:
-        blank: tuple[object, ...] = (
-            (None,) if name == "question_template" else (None, "", [], {})
-        )  # there, null is the default template
+        blank = BLANK[:1] if name == "question_template" else BLANK  # there, null is the default template
         values = {None if table[name] in blank else _shown(table[name]) for table in tables if name in table}
         rows.append((name, [_shown(table.get(name, "")) for table in tables], len(values) > 1))
     return sorted(rows, key=lambda row: (not row[2], row[0]))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -119,6 +117,6 @@ def _mark_code(advice: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`|(--\w+)", r"<code>\1\2</code>", str(escape(advice))))
 
 
-def _script_json(value: Any) -> Markup:
+def _script_json(value: object) -> Markup:
     """JSON with `<` escaped, so that no completion can close the script element that holds it."""
     return htmlsafe_json_dumps(value, ensure_ascii=False, separators=(",", ":"))

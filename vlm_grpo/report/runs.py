@@ -1,21 +1,17 @@
 """A run's log, arranged for the page."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 from vlm_grpo.errors import DataError
 from vlm_grpo.runlog.events import LOG_NAME, Event, has_run, read_events
-from vlm_grpo.runlog.store import Snapshot, read_snapshots
+from vlm_grpo.runlog.health import History, Series
+from vlm_grpo.runlog.samples import Record
+from vlm_grpo.runlog.store import read_snapshots
 
 COLOURS = ("#1f63c6", "#d55e00", "#00876c", "#9b4dca", "#b08900", "#c2407e", "#2b9fd1", "#555555")
-
-
-@dataclass
-class Series:
-    steps: list[int] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -24,13 +20,13 @@ class LoggedRun:
     colour: str
     events: list[Event]
     series: dict[str, Series]  # by metric; a value that was not finite is left out
-    snapshots: list[Snapshot]
+    snapshots: list[Record]
 
-    def of_kind(self, *kinds: str) -> list[Event]:
-        return [event for event in self.events if event.kind in kinds]
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event.kind == kind]
 
     @property
-    def start(self) -> dict[str, Any]:
+    def start(self) -> Record:
         """What the latest start or resume recorded: `max_steps`, `config` and `versions`."""
         starts = self.of_kind("start")
         return starts[-1].data if starts else {"max_steps": 0, "config": {}, "versions": {}}
@@ -41,23 +37,15 @@ class LoggedRun:
 
 
 def load_runs(folders: list[Path]) -> list[LoggedRun]:
-    for folder in folders:
+    runs = []
+    for folder, name, colour in zip(folders, _names(folders), cycle(COLOURS)):
         _require_run(folder)
-    return [
-        _load_run(folder, name, COLOURS[index % len(COLOURS)])
-        for index, (folder, name) in enumerate(zip(folders, _names(folders), strict=True))
-    ]
-
-
-def _load_run(folder: Path, name: str, colour: str) -> LoggedRun:
-    run = LoggedRun(name, colour, read_events(folder), {}, read_snapshots(folder))
-    for event in run.of_kind("metrics", "validation"):
-        for key, value in event.data.items():
-            if value is not None:
-                series = run.series.setdefault(key, Series())
-                series.steps.append(event.step)
-                series.values.append(value)
-    return run
+        events, history = read_events(folder), History()
+        for event in events:
+            if event.kind in ("metrics", "validation"):
+                history.add(event.step, event.data)
+        runs.append(LoggedRun(name, colour, events, history.series, read_snapshots(folder)))
+    return runs
 
 
 def _require_run(folder: Path) -> None:

@@ -1,6 +1,7 @@
-"""The lines of `run.jsonl`, and how to read them."""
+"""The lines of `run.jsonl`, and how to read them. Like the samples, they are versioned, strict JSON."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -8,11 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vlm_grpo.errors import DataError
-from vlm_grpo.runlog.files import check_version, encode
 
 LOG_NAME = "run.jsonl"
 VERSION = 2
-HEADER = encode({"kind": "header", "format": "vlm-grpo run log", "version": VERSION}) + b"\n"
+HEADER = {"kind": "header", "format": "vlm-grpo run log", "version": VERSION}
 
 Kind = Literal["start", "metrics", "validation", "rows", "verdict", "warning", "end"]
 
@@ -23,9 +23,6 @@ class Event:
     step: int
     time: float  # seconds since 1970
     data: dict[str, Any]
-
-    def line(self) -> bytes:
-        return encode(vars(self)) + b"\n"
 
 
 def has_run(folder: str | Path) -> bool:
@@ -41,12 +38,8 @@ def read_events(folder: str | Path) -> list[Event]:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Give the --output_dir of a run.") from error
     check_version(_parse(header).get("version"), VERSION, path)
-    records = [_parse(line) for line in lines]
-    return [
-        Event(record["kind"], record["step"], record["time"], record["data"])
-        for record in records
-        if record.keys() >= {"kind", "step", "time", "data"}
-    ]
+    names = ("kind", "step", "time", "data")
+    return [Event(*(record[name] for name in names)) for record in map(_parse, lines) if record.keys() >= set(names)]
 
 
 def validation_scores(keys: Collection[str]) -> dict[str, str]:
@@ -64,6 +57,23 @@ def validated_rows(events: Iterable[Event], name: str) -> dict[int, list[list[An
         if event.kind == "rows" and event.data["set"] == name:
             by_step = by_step | {event.step: event.data["rows"]} if event.data["rows"] else {}
     return by_step
+
+
+def check_version(version: object, newest: int, path: Path) -> None:
+    if not isinstance(version, int):
+        raise DataError(f"{path} has no format version, so vlm-grpo did not write it. Give a run's output folder.")
+    if version > newest:
+        raise DataError(f"{path} has format version {version}, and this vlm-grpo reads up to {newest}. Upgrade it.")
+
+
+def finite(number: float | None) -> float | None:
+    """JSON has no NaN or infinity, so they are stored as null."""
+    return None if number is None or not math.isfinite(number) else float(number)
+
+
+def encode(record: object) -> bytes:
+    # A lone surrogate, which a data set can hold, has no UTF-8 form.
+    return json.dumps(record, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode(errors="replace")
 
 
 def _parse(line: bytes) -> dict[str, Any]:

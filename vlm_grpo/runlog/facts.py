@@ -1,17 +1,14 @@
 """What a trainer says of its run, to the callbacks that show it and to the checkpoints."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from vlm_grpo.data import Examples
-    from vlm_grpo.families import Family
-    from vlm_grpo.records import Rows
-    from vlm_grpo.sampling.stream import Stream
+from vlm_grpo.data import Examples
+from vlm_grpo.families import Family
+from vlm_grpo.records import Rows
+from vlm_grpo.sampling.stream import Stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +35,6 @@ class RunFacts:
     @property
     def training_sets(self) -> list[Examples | Stream]:
         return [task.examples for task in self.tasks]
-
-    @property
-    def validation_rows(self) -> dict[str, int]:
-        return {name: len(examples) for name, examples in self.validation_sets.items()}
 
     @property
     def accuracy_reward(self) -> str | None:

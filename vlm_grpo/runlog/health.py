@@ -7,10 +7,9 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from numbers import Real
 from statistics import fmean, median
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,26 +41,30 @@ NEEDS = {  # by metric: what its check looks for, and how many steps and logged 
 }
 
 
-@dataclass(frozen=True)
-class HealthWarning:
-    code: str
+class HealthWarning(NamedTuple):
     step: int
+    code: str
     problem: str
     advice: str
+
+
+class Series(NamedTuple):
+    steps: list[int]
+    values: list[float]
 
 
 class History:
     """Every finite value logged so far, by key."""
 
-    def __init__(self, has_own_loss: bool) -> None:
+    def __init__(self, has_own_loss: bool = False) -> None:
         self.step, self._has_own_loss = 0, has_own_loss
-        self.series: dict[str, tuple[list[int], list[float]]] = {}
+        self.series: dict[str, Series] = {}
 
-    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def add(self, step: int, metrics: Mapping[str, object]) -> None:
         self.step = step
         for key, value in metrics.items():
             if isinstance(value, Real) and math.isfinite(value):
-                steps, values = self.series.setdefault(key, ([], []))
+                steps, values = self.series.setdefault(key, Series([], []))
                 steps.append(step)
                 values.append(float(value))
 
@@ -116,11 +119,9 @@ def gradient_spike(history: History) -> Finding:
 
 
 def no_learning(history: History) -> Finding:
-    rewards = (
-        history.between("reward", 0, history.step)
-        if history.step in STALL_STEPS and history.learns_from_rewards
-        else []
-    )
+    if history.step not in STALL_STEPS or not history.learns_from_rewards:
+        return None
+    rewards = history.between("reward", 0, history.step)
     half = len(rewards) // 2
     if len(rewards) < STALL_VALUES or 0.95 < history.mean("rollout/accuracy", RECENT_STEPS) <= 1:
         return None
@@ -164,7 +165,7 @@ def failing_judge(history: History) -> Finding:
 def zero_reward(history: History) -> Finding:
     """`overlong` is a penalty, so 0 is its best."""
     rewards = {match[1]: key for key in history.series if (match := re.fullmatch("rewards/(.+)/mean", key))}
-    names = [name for name, key in rewards.items() if name != "overlong" and not any(history.series[key][1])]
+    names = [name for name, key in rewards.items() if name != "overlong" and not any(history.series[key].values)]
     if history.step < CUT_OFF_STEPS or not names:
         return None
     return (
@@ -291,13 +292,13 @@ CHECKS: tuple[Callable[[History], Finding], ...] = (
 )
 
 
-def not_yet_checked(logged_steps: Mapping[str, list[int]]) -> list[str]:
-    """What a run is too short to be checked for, given the steps at which it logged each metric."""
+def not_yet_checked(series: Mapping[str, Series]) -> list[str]:
+    """What a run is too short to be checked for."""
     waiting = []
     for key, (subject, steps, values) in NEEDS.items():
-        if (logged := logged_steps.get(key)) and logged[-1] < steps:
+        if (logged := series.get(key)) and logged.steps[-1] < steps:
             waiting.append(f"{subject} (from step {steps})")
-        elif logged and len(logged) < values:
+        elif logged and len(logged.steps) < values:
             waiting.append(f"{subject} (after {values} logged steps)")
     return waiting
 
@@ -309,8 +310,8 @@ class HealthMonitor:
         self._history = History(has_own_loss)
         self._waiting = list(CHECKS)
 
-    def observe(self, step: int, metrics: Mapping[str, Any]) -> list[HealthWarning]:
+    def observe(self, step: int, metrics: Mapping[str, object]) -> list[HealthWarning]:
         self._history.add(step, metrics)
         found = {check: finding for check in self._waiting if (finding := check(self._history))}
         self._waiting = [check for check in self._waiting if check not in found]
-        return [HealthWarning(check.__name__, step, *finding) for check, finding in found.items()]
+        return [HealthWarning(step, check.__name__, *finding) for check, finding in found.items()]

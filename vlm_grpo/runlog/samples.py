@@ -1,125 +1,132 @@
-"""A scored group as people read it: thumbnails, the question, and each completion with its rewards."""
+"""A scored group as people read it: thumbnails, the question, and each completion with its rewards and its turns."""
 
+import base64
+import io
+import json
 import math
-from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+from PIL.Image import Image
+
 from vlm_grpo.clips import Clip
-from vlm_grpo.records import ScoredGroup
+from vlm_grpo.records import Completion, Media, Prompt, ScoredGroup, ToolCall, Turn
 from vlm_grpo.rewards import find_answer
 from vlm_grpo.rewards.attempts import question_text
-from vlm_grpo.runlog.episodes import SampledTurn, image_side, sample_turns
-from vlm_grpo.runlog.files import finite
-from vlm_grpo.runlog.text import shorten
-from vlm_grpo.runlog.thumbnails import thumbnail
+from vlm_grpo.runlog.events import finite
+from vlm_grpo.terminal import shorten
 
-THUMBNAIL_SIDE = 448
-MAX_IMAGES = 8
-FRAME_SIDE = 224
-STRIP_FRAMES = 8
-MAX_CLIPS = 4
+Record = dict[str, Any]
+"""JSON, with the fields that docs/formats.md lists. The page's scripts read it as it is."""
+
+MAX_IMAGES, MAX_CLIPS, STRIP_FRAMES = 8, 4, 8
+IMAGE_SIDE, SMALL_SIDE = 448, 224  # the second is for frames and tools' images
+TOOL_PIXELS = 24 * SMALL_SIDE**2  # a group with more of those images keeps them all, but smaller
+MAX_CHARACTERS, RESULT_CHARACTERS = 16_000, 2000
 DISPUTED_TOKENS, CONTEXT_CHARACTERS = 6, 30
-
-
-@dataclass(frozen=True)
-class SampledCompletion:
-    text: str  # of an episode, the last turn
-    answer: str | None
-    right: bool | None  # None where no reward could judge it
-    rewards: dict[str, float | None]
-    total: float | None
-    advantage: float | None  # None in validation
-    tokens: int  # all that follow the prompt
-    truncated: bool
-    turns: list[SampledTurn] = field(default_factory=list)  # empty unless it is an episode
-    ending: str | None = None
-    tool_tokens: int = 0  # those of `tokens` that the model did not write
-    disputed: list[list[Any]] = field(default_factory=list)  # the text before, a token, and teacher minus student
-
-
-@dataclass(frozen=True)
-class SampledClip:
-    thumbnails: list[str]  # of evenly spread frames, the first and the last among them
-    times: list[float]  # of each thumbnail, in seconds
-    frame_count: int  # that the model saw
-
-
-@dataclass(frozen=True)
-class SampledGroup:
-    origin: str
-    question: str
-    gold: str | None
-    thumbnails: list[str]  # JPEG, in base64
-    image_count: int  # can be more than there are thumbnails
-    completions: list[SampledCompletion]
-    clips: list[SampledClip] = field(default_factory=list)
-    clip_count: int = 0  # can be more than there are clips
-    task: str = ""
-
-    @classmethod
-    def read(cls, record: dict[str, Any]) -> "SampledGroup":
-        """Version 1 has no turns and no clips, and version 2 no task and no disputed tokens."""
-        completions = [
-            SampledCompletion(**each | {"turns": [SampledTurn.read(turn) for turn in each.get("turns", [])]})
-            for each in record["completions"]
-        ]
-        clips = [SampledClip(**each) for each in record.get("clips", [])]
-        parts: dict[str, Any] = {"completions": completions, "clips": clips}
-        return cls(**record | parts)
-
-
-def sample_group(group: ScoredGroup) -> SampledGroup:
-    return SampledGroup(
-        *asked(group),
-        thumbnails=[thumbnail(media.image, THUMBNAIL_SIDE) for media in group.prompt.media[:MAX_IMAGES]],
-        image_count=len(group.prompt.media),
-        completions=[_sample_completion(group, index) for index in range(len(group.texts))],
-        clips=[_sample_clip(clip) for clip in group.prompt.clips[:MAX_CLIPS]],
-        clip_count=len(group.prompt.clips),
-        task=group.example.task,
-    )
-
-
-def _sample_completion(group: ScoredGroup, index: int) -> SampledCompletion:
-    completion = group.completions[index]
-    answer = find_answer(group.texts[index])
-    return SampledCompletion(
-        text=shorten(group.texts[index]),
-        answer=None if answer is None else shorten(answer, 240),
-        right=group.right[index],
-        rewards={name: finite(values[index]) for name, values in group.rewards.items()},
-        total=finite(group.totals[index]),
-        advantage=finite(group.advantages[index]) if group.advantages else None,
-        tokens=len(completion.ids),
-        truncated=bool(completion.truncated),
-        turns=sample_turns(completion, group.prompt, image_side(group)),
-        ending=completion.ending,
-        tool_tokens=completion.loss_mask.count(0),
-        disputed=_disputed(group.disagreement[index]) if group.disagreement else [],
-    )
-
-
-def _disputed(pieces: list[tuple[str, float]]) -> list[list[Any]]:
-    """The tokens that the teacher finds least likely beside the student, the worst first."""
-    places = sorted(
-        (at for at, (_, gap) in enumerate(pieces) if -math.inf < gap <= -0.05), key=lambda at: pieces[at][1]
-    )
-    return [
-        ["".join(text for text, _ in pieces[:at])[-CONTEXT_CHARACTERS:], pieces[at][0], round(pieces[at][1], 2)]
-        for at in places[:DISPUTED_TOKENS]
-    ]
-
-
-def _sample_clip(clip: Clip) -> SampledClip:
-    count = len(clip.frames)
-    kept = sorted({round(place * (count - 1) / (STRIP_FRAMES - 1)) for place in range(STRIP_FRAMES)})
-    times = [round(float(clip.timestamps[at]), 2) for at in kept]
-    return SampledClip([thumbnail(clip.frames[at], FRAME_SIDE) for at in kept], times, count)
 
 
 def asked(group: ScoredGroup) -> tuple[str, str, str | None]:
     """The row's origin, its question and its reference answer."""
     example = group.example
-    question = example.problem or question_text({"prompt": example.prompt})
-    gold = None if example.solution is None else shorten(str(example.solution))
-    return example.origin, shorten("\n".join(filter(None, [question, group.prompt.observation]))), gold
+    parts = example.problem or question_text({"prompt": example.prompt}), group.prompt.observation
+    gold = None if example.solution is None else shorten(str(example.solution), MAX_CHARACTERS)
+    return example.origin, shorten("\n".join(filter(None, parts)), MAX_CHARACTERS), gold
+
+
+def calls_with_images(turn: Turn) -> list[tuple[ToolCall, list[Media]]]:
+    media = iter(turn.reply.media if turn.reply else [])
+    return [(call, list(islice(media, call.images))) for call in turn.calls]
+
+
+def sample_group(group: ScoredGroup) -> Record:
+    prompt, (origin, question, gold) = group.prompt, asked(group)
+    tool_images = sum(len(completion.media) for completion in group.completions)
+    side = min(SMALL_SIDE, math.isqrt(TOOL_PIXELS // max(tool_images, 1)))
+    return {
+        "origin": origin,
+        "question": question,
+        "gold": gold,
+        "task": group.example.task,
+        "thumbnails": [_thumbnail(image, IMAGE_SIDE) for image in prompt.images[:MAX_IMAGES]],
+        "image_count": len(prompt.media),
+        "clips": [_clip(clip) for clip in prompt.clips[:MAX_CLIPS]],
+        "clip_count": len(prompt.clips),
+        "completions": [_completion(group, index, side) for index in range(len(group.texts))],
+    }
+
+
+def _completion(group: ScoredGroup, index: int, side: int) -> Record:
+    completion, answer = group.completions[index], find_answer(group.texts[index])
+    return {
+        "text": shorten(group.texts[index], MAX_CHARACTERS),  # of an episode, the last turn
+        "answer": answer and shorten(answer, 240),
+        "right": group.right[index],
+        "rewards": {name: finite(values[index]) for name, values in group.rewards.items()},
+        "total": finite(group.totals[index]),
+        "advantage": finite(group.advantages[index]) if group.advantages else None,
+        "tokens": len(completion.ids),
+        "tool_tokens": completion.loss_mask.count(0),  # those of `tokens` that the model did not write
+        "truncated": bool(completion.truncated),
+        "turns": _turns(completion, group.prompt, side) if completion.ending else [],
+        "ending": completion.ending,
+        "disputed": _disputed(group.disagreement[index]) if group.disagreement else [],
+    }
+
+
+def _turns(episode: Completion, prompt: Prompt, side: int) -> list[Record]:
+    """What the model wrote in each turn, and what came back. An environment's opening has no text and no tool."""
+
+    def result(text: str, media: list[Media], call: ToolCall | None = None) -> Record:
+        return {
+            "tool": call and shorten(call.name, 200),
+            "arguments": shorten(json.dumps(call.arguments, ensure_ascii=False, default=str), 400) if call else "",
+            "failed": bool(call and call.failed),
+            "text": shorten(text, RESULT_CHARACTERS),
+            "images": [_tool_image(each, prompt, side) for each in media],
+        }
+
+    def sampled(turn: Turn) -> Record:
+        if not turn.ids and turn.reply:
+            return {"text": None, "results": [result(turn.text, turn.reply.media)]}
+        text = shorten(turn.text, max(RESULT_CHARACTERS, MAX_CHARACTERS // len(episode.turns)))
+        return {"text": text, "results": [result(call.result, media, call) for call, media in calls_with_images(turn)]}
+
+    return [sampled(turn) for turn in episode.turns]
+
+
+def _tool_image(media: Media, prompt: Prompt, side: int) -> Record:
+    """A crop says which of the prompt's images it was cut from, and its box as fractions of that."""
+    jpeg, crop = _thumbnail(media.image, side), media.crop
+    if crop is None or not 0 <= crop.source < len(prompt.media):
+        return {"thumbnail": jpeg, "source": None, "box": None}
+    edges = zip(crop.box, prompt.media[crop.source].original_size * 2, strict=True)
+    return {"thumbnail": jpeg, "source": crop.source, "box": [round(edge / whole, 4) for edge, whole in edges]}
+
+
+def _disputed(pieces: list[tuple[str, float]]) -> list[tuple[str, str, float]]:
+    """The tokens that the teacher finds least likely beside the student, the worst first, each after its context."""
+    gaps = sorted((gap, at) for at, (_, gap) in enumerate(pieces) if -math.inf < gap <= -0.05)
+    return [
+        ("".join(text for text, _ in pieces[:at])[-CONTEXT_CHARACTERS:], pieces[at][0], round(gap, 2))
+        for gap, at in gaps[:DISPUTED_TOKENS]
+    ]
+
+
+def _clip(clip: Clip) -> Record:
+    """Evenly spread frames, the first and the last among them."""
+    count = len(clip.frames)
+    kept = sorted({round(place * (count - 1) / (STRIP_FRAMES - 1)) for place in range(STRIP_FRAMES)})
+    thumbnails = [_thumbnail(clip.frames[at], SMALL_SIDE) for at in kept]
+    times = [round(float(clip.timestamps[at]), 2) for at in kept]
+    return {"thumbnails": thumbnails, "times": times, "frame_count": count}
+
+
+def _thumbnail(image: Image, side: int) -> str:
+    """A JPEG of at most `side` pixels per side, in base64."""
+    if max(image.size) > side:
+        scale = side / max(image.size)
+        image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), reducing_gap=2)
+    buffer = io.BytesIO()
+    image.convert("RGB").save(buffer, "JPEG", quality=75)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -3,12 +3,12 @@
 import json
 import re
 import zlib
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from vlm_grpo.atomic import written_whole
-from vlm_grpo.runlog.files import check_version, encode
-from vlm_grpo.runlog.samples import SampledGroup
+from vlm_grpo.records import ScoredGroup
+from vlm_grpo.runlog.events import check_version, encode
+from vlm_grpo.runlog.samples import Record, sample_group
 
 VERSION = 3
 FOLDER_NAME = "run_samples"
@@ -16,14 +16,9 @@ FILE_NAME = re.compile(r"(?P<series>train|validation-[0-9a-f]{8})-(?P<step>\d+)\
 MAX_STEPS = 100  # of each series: training, or one validation set
 TRAINING_BYTES = 8_000_000
 VALIDATION_BYTES = 4_000_000  # for all sets together
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    step: int
-    validation_set: str | None  # None in training
-    groups: list[SampledGroup]
-    rows: int | None = None  # of the rollout or the validation set that `groups` were taken from, if that is known
+# The fields that versions 2 and 3 added
+GROUP_DEFAULTS: Record = {"clips": [], "clip_count": 0, "task": ""}
+COMPLETION_DEFAULTS: Record = {"turns": [], "ending": None, "tool_tokens": 0, "disputed": []}
 
 
 def spread(sizes: dict[int, int], max_bytes: float) -> list[int]:
@@ -35,7 +30,8 @@ def spread(sizes: dict[int, int], max_bytes: float) -> list[int]:
     return steps
 
 
-def read_snapshots(run_folder: str | Path) -> list[Snapshot]:
+def read_snapshots(run_folder: str | Path) -> list[Record]:
+    """Each file's content, in the order of the steps, and with the fields that its version lacks."""
     snapshots = []
     for _, _, path in _stored(Path(run_folder)):
         try:
@@ -43,9 +39,10 @@ def read_snapshots(run_folder: str | Path) -> list[Snapshot]:
         except (FileNotFoundError, ValueError):  # thinned by the running job just now, or emptied by a power cut
             continue
         check_version(record.get("version"), VERSION, path)
-        groups = [SampledGroup.read(group) for group in record["groups"]]
-        snapshots.append(Snapshot(record["step"], record["validation_set"], groups, record.get("rows")))
-    return sorted(snapshots, key=lambda snapshot: (snapshot.step, snapshot.validation_set or ""))
+        for group in record["groups"]:
+            group["completions"] = [COMPLETION_DEFAULTS | completion for completion in group["completions"]]
+        snapshots.append(record | {"groups": [GROUP_DEFAULTS | group for group in record["groups"]]})
+    return sorted(snapshots, key=lambda snapshot: (snapshot["step"], snapshot["validation_set"] or ""))
 
 
 class SampleStore:
@@ -64,10 +61,11 @@ class SampleStore:
             if stale not in self.sizes.get(series, {}):
                 path.unlink()
 
-    def add(self, snapshot: Snapshot) -> None:
-        name = snapshot.validation_set  # any text at all, so the file's name holds its checksum
+    def add(self, step: int, name: str | None, groups: list[ScoredGroup], rows: int | None) -> None:
+        """`name` is a validation set's. It can be any text at all, so the file's name holds its checksum."""
         series = "train" if name is None else f"validation-{zlib.crc32(encode(name)):08x}"
-        self._write(series, snapshot.step, encode({"version": VERSION, **asdict(snapshot)}))
+        snapshot = {"version": VERSION, "step": step, "validation_set": name, "rows": rows}
+        self._write(series, step, encode(snapshot | {"groups": [sample_group(group) for group in groups]}))
         for each in self.sizes:
             self._thin(each)
 

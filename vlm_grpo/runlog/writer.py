@@ -3,17 +3,15 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from vlm_grpo.atomic import written_whole
 from vlm_grpo.records import ScoredGroup
-from vlm_grpo.runlog.events import HEADER, LOG_NAME, Event, Kind, has_run, read_events
-from vlm_grpo.runlog.files import finite
-from vlm_grpo.runlog.samples import sample_group
+from vlm_grpo.runlog.events import HEADER, LOG_NAME, Event, Kind, encode, finite, has_run, read_events
 from vlm_grpo.runlog.settings import package_versions, shareable
-from vlm_grpo.runlog.store import SampleStore, Snapshot
+from vlm_grpo.runlog.store import SampleStore
 
 logger = logging.getLogger(__name__)
 
@@ -28,24 +26,18 @@ class RunLog:
         earlier = [] if source is None else read_events(source)
         kept = [event for event in earlier if event.step <= step and event.kind not in ("verdict", "end")]
         with written_whole(self.folder / LOG_NAME) as path:
-            path.write_bytes(HEADER + b"".join(event.line() for event in kept))
+            path.write_bytes(b"".join(encode(record) + b"\n" for record in (HEADER, *map(vars, kept))))
         self._samples = SampleStore(self.folder, source, step)
         # A resumed run may validate again at the step it starts from.
-        self._step = step
-        self._keys_at_step = {
-            key
-            for event in kept
-            if event.step == step and event.kind in ("metrics", "validation")
-            for key in event.data
-        }
+        logged = [event for event in kept if event.step == step and event.kind in ("metrics", "validation")]
+        self._step, self._keys_at_step = step, {key for event in logged for key in event.data}
         self._asked: set[str] = set()  # the validation sets whose questions have been written
         self._torn = False
         self._told_of_failure = False
 
     def start(self, step: int, max_steps: int, config: Mapping[str, Any]) -> None:
-        self._append(
-            "start", step, {"max_steps": max_steps, "config": shareable(config), "versions": package_versions()}
-        )
+        data = {"max_steps": max_steps, "config": shareable(config), "versions": package_versions()}
+        self._append("start", step, data)
 
     def metrics(self, step: int, values: Mapping[str, Any]) -> None:
         if step != self._step:
@@ -63,14 +55,14 @@ class RunLog:
         """Keep `groups`, which are a sample of `rows` rows."""
         if groups:
             with self._surviving_a_full_disk():
-                self._samples.add(Snapshot(step, validation_set, [sample_group(group) for group in groups], rows))
+                self._samples.add(step, validation_set, groups, rows)
 
-    def rows(self, step: int, name: str, outcomes: Sequence[Any], asked: Sequence[Any]) -> None:
+    def rows(self, step: int, name: str, outcomes: Sequence[object], asked: Sequence[object]) -> None:
         self._append("rows", step, {"set": name, "rows": outcomes} | ({} if name in self._asked else {"asked": asked}))
         if asked:
             self._asked.add(name)
 
-    def verdict(self, step: int, **data: Any) -> None:
+    def verdict(self, step: int, **data: object) -> None:
         self._append("verdict", step, data)
 
     def warning(self, step: int, code: str, problem: str, advice: str) -> None:
@@ -85,7 +77,7 @@ class RunLog:
         return next((folder for folder in [*beside, self.folder] if has_run(folder)), None)
 
     def _append(self, kind: Kind, step: int, data: dict[str, Any]) -> None:
-        line = (b"\n" if self._torn else b"") + Event(kind, step, round(time.time(), 3), data).line()
+        line = (b"\n" if self._torn else b"") + encode(vars(Event(kind, step, round(time.time(), 3), data))) + b"\n"
         self._torn = True
         with self._surviving_a_full_disk():
             with (self.folder / LOG_NAME).open("ab") as file:
@@ -109,8 +101,6 @@ class RunLog:
 def _numbers(values: Mapping[str, Any]) -> dict[str, float | None]:
     numbers = {}
     for key, value in values.items():
-        try:
+        with suppress(TypeError, ValueError, RuntimeError):  # a user's `trainer.log` may pass text or a whole tensor
             numbers[key] = finite(value)
-        except (TypeError, ValueError, RuntimeError):  # a user's `trainer.log` may pass text or a whole tensor
-            continue
     return numbers

@@ -85,7 +85,7 @@ class Tasks:
 
     @property
     def datasets(self) -> list[Any]:
-        return [rows.dataset for rows in (*self.sets.values(), *(vset.examples for vset in self.validation))]  # type: ignore[union-attr]
+        return [rows.dataset for rows in (*self.sets.values(), *(vset.examples for vset in self.validation))]
 
     def adopt_rewards(self, loaded: Sequence[Callable[..., Any]]) -> None:
         """`loaded` is the `funcs` of `all_rewards`, one after another, with each reward model as a function."""

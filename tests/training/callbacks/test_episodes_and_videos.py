@@ -10,11 +10,11 @@ from datasets import Dataset
 from data_tools.first_color import write_video
 from tests import tiny
 from tests.evaluation.parrot import parrot
+from tests.runlog.groups import snapshots_of
 from tests.tools.scripted import zoom
 from tests.training.callbacks.test_reporting import local_trackers, wandb_history  # noqa: F401
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.runlog import read_events
-from vlm_grpo.runlog.store import read_snapshots
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +72,7 @@ def test_the_summary_names_the_tools_and_describes_the_video(run):
 def test_validation_plays_episodes_and_counts_the_calls_that_its_samples_show(run):
     folder, _ = run
     (metrics,) = (event.data for event in read_events(folder) if event.kind == "validation")
-    (group,) = read_snapshots(folder)[0].groups
+    (group,) = snapshots_of(folder)[0].groups
     results = [result for each in group.completions for turn in each.turns for result in turn.results]
     assert metrics["eval_val/tools/call_frequency"] == len(results) / 8 > 0
     assert metrics["eval_val/mean"] == sum(each.ending == "answer" for each in group.completions) / 8

@@ -17,9 +17,9 @@ from datasets import Dataset
 from PIL import Image
 
 from tests.report.conftest import browser, open_page  # noqa: F401 (fixtures)
+from tests.runlog.groups import snapshots_of
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.runlog import read_events
-from vlm_grpo.runlog.store import read_snapshots
 
 pytestmark = pytest.mark.slow
 
@@ -129,7 +129,7 @@ def prefixed(names):
 
 
 def test_the_log_has_each_step_once_with_the_groups_that_it_trained_on(run):
-    snapshots = read_snapshots(run.folder)
+    snapshots = snapshots_of(run.folder)
     sampled = [
         (each.step, pytest.approx(fmean(completion.total for group in each.groups for completion in group.completions)))
         for each in snapshots
@@ -180,7 +180,7 @@ def test_a_resume_into_a_new_folder_repeats_no_step_and_no_warning(run, tiny_mod
     assert resumed.logged("reward") == run.logged("reward")
     assert resumed.logged("code") == run.logged("code") == [(10, "cut_off")]
     assert "Warning" not in resumed.printed
-    assert read_snapshots(tmp_path) == read_snapshots(run.folder)
+    assert snapshots_of(tmp_path) == snapshots_of(run.folder)
 
 
 def test_trackers_are_off_by_default_and_draw_no_random_numbers(run, tiny_model, tmp_path, local_trackers):
@@ -203,7 +203,7 @@ def test_wandb_gets_completions_with_their_images(run, local_trackers, table, va
     path = [row[key] for row in history if (key := f"samples/{table}.path") in row][-1]
     stored = json.loads((folder / "files" / path).read_text())
     rows = [dict(zip(stored["columns"], row, strict=True)) for row in stored["data"]]
-    groups = [each for each in read_snapshots(run.folder) if each.validation_set == validation_set][-1].groups
+    groups = [each for each in snapshots_of(run.folder) if each.validation_set == validation_set][-1].groups
     assert [(row["question"], row["completion"], row["rewards/checksum"]) for row in rows] == [
         (group.question, each.text, each.total) for group in groups for each in group.completions
     ]

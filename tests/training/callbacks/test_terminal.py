@@ -94,9 +94,10 @@ def test_a_long_validation_is_not_silent_and_counts_towards_the_time_left_only_a
 def test_other_ranks_print_and_write_nothing(tmp_path, capsys):
     trainer = plain_trainer(tmp_path)
     state = TrainerState(global_step=1, max_steps=1, is_world_process_zero=False)
-    events = ["on_train_begin", "on_rollouts", "on_step_end", "on_log", "on_validation_samples", "on_train_end"]
-    details = {"logs": {"reward": 1.0, "kl": 9.0}, "groups": [make_group()], "name": "val", "model": None}
-    for event in events:
+    events = {"on_train_begin": {"model": None}, "on_rollouts": {"groups": [make_group()]}, "on_step_end": {}}
+    events |= {"on_validation_samples": {"groups": [make_group()], "name": "val", "rows": 1}}
+    events |= {"on_log": {"logs": {"reward": 1.0, "kl": 9.0}}, "on_train_end": {}}
+    for event, details in events.items():
         for callback in trainer.callback_handler.callbacks:
             if hasattr(callback, event):
                 getattr(callback, event)(trainer.args, state, TrainerControl(), **details)

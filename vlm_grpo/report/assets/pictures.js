@@ -8,31 +8,20 @@ function picture(jpeg, alt, box) {
 
 function markedImage(jpeg, alt, box) {
   const image = Object.assign(new Image(), { src: `data:image/jpeg;base64,${jpeg}`, alt });
+  image.onload = () => image.style.setProperty("--shape", image.naturalWidth / image.naturalHeight);
   if (!box) return [image];
-  const shape = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-  const overlay = shape("svg");
-  // With the image's own size as its view box, the overlay is scaled and centred just as the image is.
-  image.addEventListener("load", () => {
-    const [width, height] = [image.naturalWidth, image.naturalHeight];
-    const [left, top, right, bottom] = box.map((edge, index) => edge * (index % 2 ? height : width));
-    const outline = shape("rect");
-    for (const [name, value] of Object.entries({ x: left, y: top, width: right - left, height: bottom - top })) {
-      outline.setAttribute(name, value);
-    }
-    overlay.setAttribute("viewBox", `0 0 ${width} ${height}`);
-    overlay.append(outline, outline.cloneNode()); // a light line under a dark one shows on any picture
-  });
-  return [image, overlay];
+  const [left, top, right, bottom] = box.map((edge) => 100 * edge);
+  return [image, Object.assign(element("span", "box"), { style: `inset: ${top}% ${100 - right}% ${100 - bottom}% ${left}%` })];
 }
 
 function enlarge(jpeg, alt, box) {
   const viewer = document.getElementById("viewer");
-  const [image, ...overlay] = markedImage(jpeg, alt, box);
+  const [image, ...outline] = markedImage(jpeg, alt, box);
   image.addEventListener("load", () => {
-    viewer.querySelector("span").textContent =
+    viewer.querySelector(".muted").textContent =
       `${alt}. The report keeps a copy of ${image.naturalWidth}×${image.naturalHeight} pixels; the model may have seen more detail.`;
   });
-  viewer.querySelector(".marked").replaceChildren(image, ...overlay);
+  viewer.querySelector(".marked").replaceChildren(image, ...outline);
   viewer.onclick = () => viewer.close();
   viewer.showModal();
 }

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from itertools import zip_longest
 from operator import sub
 from statistics import fmean
-from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 from trl.trainer.utils import get_peak_flops
 
+from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.base import Work
 from vlm_grpo.grpo.meter import Meter
@@ -26,9 +26,9 @@ class StepMeter(Meter, TrainerCallback):
         self,
         record: Callable[[dict[str, float]], None],
         ranks: Ranks,
-        model: Any,
-        args: Any,
-        work: Callable[[], list[Work]] = list,
+        model: PreTrainedModel,
+        args: VLMGRPOConfig,
+        work: Callable[[], list[Work]],
     ) -> None:
         super().__init__(args.device)
         self.work, self._work_before = work, list[Work]()
@@ -43,16 +43,16 @@ class StepMeter(Meter, TrainerCallback):
             self.peak_flops = get_peak_flops(torch.cuda.get_device_name(self.device), dtype)
         self._started = self._optimizer_started = 0.0
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self.seconds, self.tokens, self._started = defaultdict(float, dict.fromkeys(STAGES, 0.0)), Counter(), self.now()
         self._work_before = self.work()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._optimizer_started = self.now()
 
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
         self.seconds["optimizer"] += self.now() - self._optimizer_started
         elapsed = self.now() - self._started
         everyone = self.ranks.gather((self.tokens, self._peak_bytes()))
@@ -87,7 +87,7 @@ class StepMeter(Meter, TrainerCallback):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _split(args: Any, ranks: Ranks) -> dict[str, float]:
+def _split(args: VLMGRPOConfig, ranks: Ranks) -> dict[str, float]:
     """How a machine's devices are divided, for the health check that looks for a faster division."""
     if args.max_staleness is None:
         return {}

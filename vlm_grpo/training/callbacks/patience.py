@@ -1,13 +1,12 @@
 """Ends a run whose validation has stopped improving. It reads only the Trainer's state, which a checkpoint holds."""
 
 import sys
-from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.runlog.files import finite
+from vlm_grpo.runlog.events import finite
 
 
 class PatienceCallback(TrainerCallback):
@@ -15,11 +14,11 @@ class PatienceCallback(TrainerCallback):
         if args.early_stopping_patience and args.eval_strategy == "no":
             raise ConfigError("early_stopping_patience needs validation. Give --eval_dataset_name, or drop it.")
 
-    def on_train_begin(self, args: VLMGRPOConfig, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: VLMGRPOConfig, state: TrainerState, *_: object, **__: object) -> None:
         if _has_run_out(args, state):
             state.max_steps = state.global_step  # as for a finished run, a resume takes no more steps
 
-    def on_evaluate(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_evaluate(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if _has_run_out(args, state):
             control.should_training_stop, control.should_save = True, args.save_strategy != "no"
 

@@ -10,8 +10,7 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils import is_in_notebook
 
-from vlm_grpo.runlog.events import validation_scores
-from vlm_grpo.runlog.files import finite
+from vlm_grpo.runlog.events import finite, validation_scores
 from vlm_grpo.terminal import printable
 
 BAR_FORMAT = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
@@ -37,21 +36,20 @@ class ProgressBarCallback(TrainerCallback):
                 total=state.max_steps, initial=state.global_step, bar_format=BAR_FORMAT, dynamic_ncols=True
             )
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._stepped_at = time.monotonic()
         if not control.should_log:  # otherwise `on_log` follows, with new figures
             self._show_step(args, state)
 
-    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self.on_validation_batch(
-            args, state, done=f"{tqdm.format_interval(time.monotonic() - self._stepped_at)} so far"
-        )
+    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        spent = tqdm.format_interval(time.monotonic() - self._stepped_at)
+        self.on_validation_batch(args, state, done=f"{spent} so far")
 
-    def on_validation_batch(self, args: TrainingArguments, state: TrainerState, *_: Any, done: str) -> None:
+    def on_validation_batch(self, args: TrainingArguments, state: TrainerState, *_: object, done: str) -> None:
         is_due = time.monotonic() - max(self._printed_at, self._stepped_at) >= SECONDS_BETWEEN_LINES
         self._show(state, f"validating, {done}", is_due)
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
+    def on_evaluate(self, *_: object, **__: object) -> None:
         self._validations.append(time.monotonic() - self._stepped_at)
         self._stepped_at = time.monotonic()
 
@@ -62,7 +60,7 @@ class ProgressBarCallback(TrainerCallback):
             self._figures = figures
             self._show_step(args, state)
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._show_step(args, state, is_last=True)
         self._close()
 
@@ -99,9 +97,7 @@ def _training_figures(logs: dict[str, Any]) -> str:
     shown = {"reward": "reward {:.3f}", "rollout/accuracy": "accuracy {:.3f}", "teacher/kl": "teacher KL {:.3f}"}
     if "reward" not in logs and "teacher/kl" not in logs:  # supervised training
         shown = {"loss": "loss {:.4f}"}
-    return ", ".join(
-        form.format(logs[key]) for key, form in shown.items() if key in logs and finite(logs[key]) is not None
-    )
+    return ", ".join(form.format(logs[key]) for key, form in shown.items() if finite(logs.get(key)) is not None)
 
 
 def _validation_figures(logs: dict[str, Any]) -> str:

@@ -118,10 +118,10 @@ class StoppingCallback(TrainerCallback):
         """On every rank: save after this step, and then raise."""
         self._failure = error.everywhere()
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self.is_mid_step = True
 
-    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.is_mid_step = False
         received = self._received_anywhere()
         self.signal = received if state.global_step < state.max_steps else None
@@ -139,11 +139,11 @@ class StoppingCallback(TrainerCallback):
             self.validation_due = control.should_evaluate or ends_epoch
             control.should_evaluate = False  # it would come before the save, and the launcher does not wait long
 
-    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.has_stopped:  # the Trainer takes the stop for an epoch's end, and the step is saved already
             control.should_evaluate = control.should_save = False
 
-    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+    def on_prediction_step(self, *_: object, **__: object) -> None:
         if self.validating:
             with self.ranks.together():
                 self.interrupt_validation()
@@ -160,7 +160,7 @@ class StoppingCallback(TrainerCallback):
     def _received_anywhere(self) -> Signals | None:
         return next(filter(None, self.ranks.gather(self._received)), None)
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         # A launcher passes the first Ctrl-C on as SIGINT, and the second as SIGTERM.
         if self._interrupted_at is not None and time.monotonic() - self._interrupted_at > ECHO:
             if hasattr(sys, "ps1"):  # a notebook or a prompt must outlive the run

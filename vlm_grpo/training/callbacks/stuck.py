@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
@@ -13,8 +12,7 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import TrainingError
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.rewards import find_answer
-from vlm_grpo.runlog.text import shorten
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import printable, shorten
 
 # The fewest groups that show it, so that small batches with rare successes go on.
 GROUPS_AT_START, GROUPS_AFTER_LEARNING = 48, 256
@@ -22,8 +20,7 @@ NEARLY_ALL = 0.9
 ALWAYS_RIGHT = "The model is always right on these rows. Use harder rows, or a higher --temperature."
 
 
-@dataclass(frozen=True)
-class _Seen:
+class _Seen(NamedTuple):
     """A group, as shares of its completions."""
 
     right: float
@@ -36,12 +33,12 @@ class StuckCallback(TrainerCallback):
     def __init__(self, ranks: Ranks, has_own_advantage: bool, fail: Callable[[TrainingError], None]) -> None:
         self.ranks, self.has_own_advantage, self.fail = ranks, has_own_advantage, fail
 
-    def on_train_begin(self, args: VLMGRPOConfig, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: VLMGRPOConfig, state: TrainerState, *_: object, **__: object) -> None:
         self._idle: list[_Seen] = []  # of all ranks, since the last group with signal
         self._rollouts, self._has_learnt, self._is_done = 0, False, False
 
     def on_rollouts(
-        self, args: VLMGRPOConfig, state: TrainerState, *_: Any, groups: list[ScoredGroup], **__: Any
+        self, args: VLMGRPOConfig, state: TrainerState, *_: object, groups: list[ScoredGroup], **__: object
     ) -> None:
         either = any if self.has_own_advantage else all  # the curriculum may leave out groups whose rewards differ
         if any(self.ranks.gather(any(either([g.rewards_differ, any(g.advantages)]) for g in groups))):
@@ -64,15 +61,14 @@ class StuckCallback(TrainerCallback):
         elif self.ranks.is_main:  # it has learnt all that there is, which is no failure
             print(printable(message), file=sys.stderr, flush=True)
 
-    def on_step_end(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self._is_done:
             control.should_training_stop = True
             control.should_save, control.should_evaluate = args.save_strategy != "no", args.eval_strategy != "no"
 
     def _cause(self, args: VLMGRPOConfig) -> str:
-        right, cut_off, unanswered = map(
-            fmean, zip(*((s.right, s.cut_off, s.unanswered) for s in self._idle), strict=True)
-        )
+        *shares, _ = zip(*self._idle, strict=True)
+        right, cut_off, unanswered = map(fmean, shares)
         if right >= NEARLY_ALL:
             return ALWAYS_RIGHT
         if cut_off >= NEARLY_ALL:

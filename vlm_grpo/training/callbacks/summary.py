@@ -1,53 +1,40 @@
 """What a run is about to train on, printed before the first step so that a mistake shows at once."""
 
 import re
-import sys
 import textwrap
-from collections.abc import Callable, Sized
-from typing import Any
+from collections.abc import Sized
 
 from torch import nn
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.records import Prompt
 from vlm_grpo.runlog.facts import RunFacts, TaskFacts
-from vlm_grpo.runlog.text import shorten
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import shorten
 
 PROMPT_CHARACTERS = 1600
 REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])\1{2,}")  # such as an image's placeholders
 
 
-class SummaryCallback(TrainerCallback):
-    def __init__(self, facts: Callable[[], RunFacts]) -> None:
-        self._facts = facts
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, *_: Any, model: nn.Module, **__: Any
-    ) -> None:
-        if not state.is_world_process_zero:
-            return
-        facts = self._facts()
-        lines = {
-            "Rows": _rows(facts),
-            "Batch": _batch(args),
-            "Steps": _steps(args, state, facts),
-            "Trainable": _trainable(model),
-            "Defaults": _chosen(args),
-            "Rewards": "\n           ".join(map(_rewards, facts.tasks)),
-            "Tools": _tools(facts, args),
-            "Prompt": "\nPrompt:    ".join(_first_prompt(task, facts.family) for task in facts.tasks),
-        }
-        summary = "\n".join(f"{label + ':':11}{text}" for label, text in lines.items() if text)
-        print(printable(summary), file=sys.stderr, flush=True)
+def summary(args: TrainingArguments, state: TrainerState, facts: RunFacts, model: nn.Module) -> str:
+    lines = {
+        "Rows": _rows(facts),
+        "Batch": _batch(args),
+        "Steps": _steps(args, state, facts),
+        "Trainable": _trainable(model),
+        "Defaults": _chosen(args),
+        "Rewards": "\n           ".join(map(_rewards, facts.tasks)),
+        "Tools": _tools(facts, args),
+        "Prompt": "\nPrompt:    ".join(_first_prompt(task, facts.family) for task in facts.tasks),
+    }
+    return "\n".join(f"{label + ':':11}{text}" for label, text in lines.items() if text)
 
 
 def _rows(facts: RunFacts) -> str:
     training = f"{len(facts.examples):,} for training" if isinstance(facts.examples, Sized) else "a stream for training"
-    sets = [f"{rows:,} for validation{f' ({name})' if name else ''}" for name, rows in facts.validation_rows.items()]
+    sets = [f"{len(own):,} for validation{f' ({name})' * bool(name)}" for name, own in facts.validation_sets.items()]
     return ", ".join([training, *sets])
 
 
