@@ -10,7 +10,7 @@ from tests import tiny
 from tests.packing.test_attention import PlainVarlen
 from tests.training.fixtures import gradients, make_trainer
 from vlm_grpo.families import load_family
-from vlm_grpo.packing import attention
+from vlm_grpo.packing import windows
 from vlm_grpo.packing.kernels import CpuFlash, VarlenFlash
 from vlm_grpo.packing.tower import segmented_tower
 
@@ -25,7 +25,7 @@ def test_features_and_gradients_equal_transformers_own(kind, kernel):
     prompt, [tower] = family.encode(tiny.mixed_examples()[1]), family.tower(model)
     before, results = tower.config._attn_implementation, []
     for context in (nullcontext(), segmented_tower(model, family)):
-        with context, patch.object(attention, "kernel_for", return_value=kernel) as asked:
+        with context, patch.object(windows, "kernel_for", return_value=kernel) as asked:
             features = family.image_features(model, prompt)
             results.append([features, *torch.autograd.grad(features.square().sum(), list(tower.parameters()))])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -5,6 +5,7 @@ import torch
 
 from tests.packing.test_attention import PlainVarlen, dense_attention
 from vlm_grpo.packing import windows
+from vlm_grpo.packing.attention import segments_disagreement
 from vlm_grpo.packing.kernels import VarlenFlash
 from vlm_grpo.packing.layout import PackedLayout
 
@@ -49,5 +50,6 @@ def test_the_self_check_passes_a_right_kernel_and_catches_a_window_that_is_off_b
         def forward(self, query, key, value, segments):
             return super().forward(query, key, value, replace(segments, window=segments.window + 1))
 
-    assert windows.window_disagreement(VarlenFlash(PlainVarlen()), CPU, torch.float32, 16) is None
-    assert "differs" in windows.window_disagreement(OffByOne(PlainVarlen()), CPU, torch.float32, 16)
+    trial = replace(windows.TRIAL, scale=16**-0.5)
+    assert segments_disagreement(VarlenFlash(PlainVarlen()), trial, CPU, torch.float32, 16) is None
+    assert "differs" in segments_disagreement(OffByOne(PlainVarlen()), trial, CPU, torch.float32, 16)

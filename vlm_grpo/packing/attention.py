@@ -6,7 +6,7 @@ results are merged by their log-sum-exps. Given the merged output and log-sum-ex
 
 import logging
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlm_grpo.packing.kernels import CpuFlash, Kernel, Segments, VarlenFlash
-from vlm_grpo.packing.layout import PackedLayout
+from vlm_grpo.packing.kernels import CpuFlash, Kernel, Segments, VarlenFlash, batched
+from vlm_grpo.packing.layout import PackedLayout, Spans
 from vlm_grpo.packing.self_check import difference
 
 logger = logging.getLogger(__name__)
@@ -116,23 +116,11 @@ def attend_sdpa(
     outputs = []
     with ragged_sdpa():
         for queries, segments in zip(query.split(lengths[first:]), seen[first:], strict=True):
-            if len(queries) == 0:
-                continue
-            inputs = queries, torch.cat([keys[n] for n in segments]), torch.cat([values[n] for n in segments])
-            mask = causal_lower_right(len(queries), len(inputs[1]))
-            batched = (tensor.transpose(0, 1)[None] for tensor in inputs)
-            outputs.append(scaled_dot_product_attention(*batched, mask, dropout, scale=scale)[0].transpose(0, 1))  # type: ignore[call-arg, arg-type, misc]
+            if len(queries):
+                seen_keys, seen_values = (torch.cat([parts[n] for n in segments]) for parts in (keys, values))
+                mask = causal_lower_right(len(queries), len(seen_keys))
+                outputs.append(_sdpa(queries, seen_keys, seen_values, mask, scale, dropout))
     return torch.cat(outputs)
-
-
-def attend_within(
-    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float, dropout: float = 0.0
-) -> Tensor:
-    """[T, H, D] in segments of `lengths`. A token sees its whole segment and nothing else."""
-    kernel = kernel_for(query.device, query.dtype, query.size(-1))
-    if kernel is None or dropout:
-        return attend_within_sdpa(query, key, value, lengths, scale, dropout)
-    return SegmentedAttention.apply(query, key, value, Segments(lengths, lengths, False, scale), kernel)
 
 
 class SegmentedAttention(torch.autograd.Function):
@@ -149,14 +137,35 @@ class SegmentedAttention(torch.autograd.Function):
         return *kernel.backward(grad, *ctx.saved_tensors, segments), None, None
 
 
-def attend_within_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float, dropout: float = 0.0
+def attend_masked(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, dropout: float = 0.0, images: tuple[Spans, ...] = ()
 ) -> Tensor:
     """The portable twin of `SegmentedAttention`: one SDPA call per segment."""
-    segments = zip(*(tensor.transpose(0, 1)[None].split(lengths, 2) for tensor in (query, key, value)), strict=True)
+    if (repeats := query.size(1) // key.size(1)) > 1:
+        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
+    outputs = []
     with ragged_sdpa():
-        outputs = [scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale) for q, k, v in segments]
-    return torch.cat(outputs, 2)[0].transpose(0, 1)
+        for number, (queries, keys, values) in enumerate(zip(*parts, strict=True)):
+            if len(queries):
+                whole = images[number] if images else ()
+                mask = _mask(queries, keys, segments.window, whole) if segments.causal else None
+                outputs.append(_sdpa(queries, keys, values, mask, segments.scale, dropout))
+    return torch.cat(outputs)
+
+
+def _mask(query: Tensor, key: Tensor, window: int | None, images: Spans) -> Tensor:
+    """The queries are those of the last keys."""
+    before = len(key) - len(query)
+    mask = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril_(before)
+    for start, end in images:
+        mask[start:end, before + start : before + end] = True
+    return mask if window is None else mask.triu_(before - window + 1)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
+    query, key, value = batched(query, key, value)
+    return scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)[0].transpose(0, 1)
 
 
 @cache
@@ -167,28 +176,30 @@ def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) -> Kern
     if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16) or head_size > LARGEST_HEAD:
         return None
     kernel = VarlenFlash()
-    fault = disagreement(kernel, device, dtype, head_size)
-    if fault:
+    if fault := disagreement(kernel, device, dtype, head_size):
         logger.warning("Flash attention cannot be used on %s (%s). Using SDPA, which is slower.", device, fault)
     return None if fault else kernel
 
 
 def disagreement(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
     """Try a kernel in every form that training uses, forwards and backwards, and say what is wrong with it."""
-    scale, trials = head_size**-0.5, dict[str, tuple[Any, Any, Any]]()
+    scale = head_size**-0.5
     for form, layout in TRIAL_ROWS.items():
         tokens = layout.prefix_tokens + sum(layout.row_lengths)
+        fast = partial(lambda layout, *inputs: MergedAttention.apply(*inputs, layout, scale, kernel, None), layout)
         for place, skipped in (("", 0), (" in the last layer", layout.prefix_tokens)):
-            trials[form + place] = (
-                lambda *inputs, layout=layout: [MergedAttention.apply(*inputs, layout, scale, kernel, None)],
-                lambda query, key, value, layout=layout: [attend_sdpa(query, key, value, layout, scale)],
-                [(tokens - skipped, 4, head_size), *[(tokens, 2, head_size)] * 2],
-            )
+            shapes = [(tokens - skipped, 4, head_size), *[(tokens, 2, head_size)] * 2]
+            if fault := difference(fast, partial(attend_sdpa, layout=layout, scale=scale), shapes, device, dtype):
+                return f"{fault} on {form}{place}"
     windows = Segments(TRIAL_WINDOWS, TRIAL_WINDOWS, False, scale)
-    trials["a vision tower's windows"] = (
-        lambda *inputs: [SegmentedAttention.apply(*inputs, windows, kernel)],
-        lambda query, key, value: [attend_within_sdpa(query, key, value, TRIAL_WINDOWS, scale)],
-        [(sum(TRIAL_WINDOWS), 4, head_size)] * 3,
-    )
-    faults = ((form, difference(*trial, device, dtype)) for form, trial in trials.items())
-    return next((f"{fault} on {form}" for form, fault in faults if fault), None)
+    fault = segments_disagreement(kernel, windows, device, dtype, head_size)
+    return fault and f"{fault} on a vision tower's windows"
+
+
+def segments_disagreement(
+    kernel: Kernel, segments: Segments, device: torch.device, dtype: torch.dtype, head_size: int
+) -> str | None:
+    key_heads = 2 if segments.causal else 4  # a vision encoder's are not grouped
+    shapes = [(sum(segments.query_lengths), 4, head_size), *[(sum(segments.key_lengths), key_heads, head_size)] * 2]
+    slow = partial(attend_masked, segments=segments)
+    return difference(lambda *inputs: SegmentedAttention.apply(*inputs, segments, kernel), slow, shapes, device, dtype)

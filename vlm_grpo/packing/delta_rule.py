@@ -114,11 +114,11 @@ def rule_disagreement(fast: Rule, slow: Rule, device: torch.device, dtype: torch
     """Two prefixes, then completions that start from their states, so the gradient must pass through a state."""
     (key_heads, heads, key_size, value_size), prefixes, completions = sizes, (150, 2), (70, 1, 9)
 
-    def forked(rule: Rule, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> list[Tensor]:
+    def forked(rule: Rule, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         tensors = (query, key, value, logsigmoid(decay.float() + 4), beta.sigmoid())
         first, second = zip(*(tensor.split([sum(prefixes), sum(completions)]) for tensor in tensors), strict=True)
         output, states = rule(*first, prefixes, None)
-        return [output, rule(*second, completions, states[[0, 0, 1]])[0]]
+        return torch.cat([output, rule(*second, completions, states[[0, 0, 1]])[0]])
 
     tokens = sum(prefixes + completions)
     shapes = [*[(tokens, key_heads, key_size)] * 2, (tokens, heads, value_size), *[(tokens, heads)] * 2]

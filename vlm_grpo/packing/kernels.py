@@ -1,13 +1,14 @@
 """Flash attention over segments of unequal length, with its log-sum-exp, on a GPU and on a CPU.
 
 Both kernels are PyTorch's own. Tensors are [tokens, H, D], keys and values may have fewer heads than queries, and the
-log-sum-exp is [H, tokens]. Segment i of the queries attends to segment i of the keys.
+log-sum-exp is [H, tokens]. Segment i of the queries attends to segment i of the keys. `forward` returns the output
+and the log-sum-exp. `backward` may be given those of a softmax over more keys.
 """
 
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,16 +23,6 @@ class Segments:
     causal: bool
     scale: float
     window: int | None = None  # for causal attention on a GPU: the keys that a query sees, its own included
-
-
-class Kernel(Protocol):
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp."""
-
-    def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, segments: Segments
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of query, key and value. `output` and `lse` may be those of a softmax over more keys."""
 
 
 class VarlenFlash:
@@ -80,7 +71,7 @@ class CpuFlash:
         output = query.new_empty(query.shape)
         lse = query.new_empty(query.size(1), len(query), dtype=torch.promote_types(query.dtype, torch.float32))
         for rows, columns in _slices(segments):
-            inputs = _batched(query[rows], key[columns], value[columns])
+            inputs = batched(query[rows], key[columns], value[columns])
             result = aten._scaled_dot_product_flash_attention_for_cpu(
                 *inputs, 0.0, segments.causal, scale=segments.scale
             )
@@ -92,13 +83,16 @@ class CpuFlash:
     ) -> tuple[Tensor, Tensor, Tensor]:
         grads = query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
         for rows, columns in _slices(segments):
-            inputs = _batched(grad[rows], query[rows], key[columns], value[columns], output[rows])
+            inputs = batched(grad[rows], query[rows], key[columns], value[columns], output[rows])
             parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *inputs, lse[None, :, rows], 0.0, segments.causal, scale=segments.scale
             )
             for target, where, part in zip(grads, (rows, columns, columns), parts, strict=True):
                 target[where] = part[0].transpose(0, 1)
         return grads
+
+
+Kernel = VarlenFlash | CpuFlash
 
 
 def _slices(segments: Segments) -> list[tuple[slice, slice]]:
@@ -108,5 +102,5 @@ def _slices(segments: Segments) -> list[tuple[slice, slice]]:
     return list(zip(spans(segments.query_lengths), spans(segments.key_lengths), strict=True))
 
 
-def _batched(*tensors: Tensor) -> list[Tensor]:
+def batched(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(0, 1)[None] for tensor in tensors]

@@ -9,8 +9,8 @@ TOLERANCE = 0.03  # of a tensor's norm: far above bf16's rounding, and far below
 
 
 def difference(
-    fast: Callable[..., Sequence[Tensor]],
-    slow: Callable[..., Sequence[Tensor]],
+    fast: Callable[..., Tensor],
+    slow: Callable[..., Tensor],
     shapes: Sequence[tuple[int, ...]],
     device: torch.device,
     dtype: torch.dtype,
@@ -25,16 +25,14 @@ def difference(
     # The first call can come from inside a checkpointed layer, which must not record these tensors as its own.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         inputs = [random(shape).requires_grad_() for shape in shapes]
-        wanted = slow(*inputs)
-        grads = [random(output.shape).to(output.dtype) for output in wanted]
-        wanted = [*wanted, *torch.autograd.grad(wanted, inputs, grads)]
+        output = slow(*inputs)
+        grad = random(output.shape).to(output.dtype)
+        wanted = output, *torch.autograd.grad(output, inputs, grad)
         try:
-            found = fast(*inputs)
-            found = [*found, *torch.autograd.grad(found, inputs, grads)]
+            output = fast(*inputs)
+            found = output, *torch.autograd.grad(output, inputs, grad)
         except Exception as error:  # a Triton kernel can fail in its compiler, with errors of any type
             return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-    errors = [
-        (a.detach().float() - b.detach()).norm() / b.detach().float().norm() for a, b in zip(found, wanted, strict=True)
-    ]
-    worst = torch.stack(errors).max()
+    errors = [(a.float() - b).norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
+    worst = torch.stack(errors).max().item()
     return None if worst < TOLERANCE else f"it differs from {twin} by {worst:.0%}"

@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from vlm_grpo.families import Family
-from vlm_grpo.packing.attention import attend_within
 from vlm_grpo.packing.hooks import swapped_attention
+from vlm_grpo.packing.kernels import Segments
+from vlm_grpo.packing.windows import attend_segments
 
 NAME = "segmented_flash"  # Transformers passes the segments' bounds only to an attention with "flash" in its name
 
@@ -28,7 +29,7 @@ def segmented_tower(model: Any, family: Family) -> Iterator[None]:
 
 
 def _attention(
-    module: Any,
+    module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -36,16 +37,17 @@ def _attention(
     cu_seq_lens_q: Tensor,
     scaling: float,
     dropout: float,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):
-        return attend_within(query, key, value, _lengths(cu_seq_lens_q), scaling, dropout)[None], None
+        return attend_segments(query, key, value, _segments(cu_seq_lens_q, scaling), dropout)[None], None
 
 
 @lru_cache(maxsize=2)  # the blocks share two tensors, for images and for windows, and reading one waits for the GPU
-def _lengths(bounds: Tensor) -> tuple[int, ...]:
-    return tuple(bounds.diff().tolist())
+def _segments(bounds: Tensor, scale: float) -> Segments:
+    lengths = tuple(bounds.diff().tolist())
+    return Segments(lengths, lengths, False, scale)
 
 
 AttentionInterface.register(NAME, _attention)

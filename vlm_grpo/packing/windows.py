@@ -1,17 +1,18 @@
 """Attention over a packed row in a layer that has a sliding window, or that sees each image whole."""
 
 import logging
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from vlm_grpo.packing.attention import SegmentedAttention, attend, kernel_for, ragged_sdpa
+from vlm_grpo.packing.attention import SegmentedAttention, attend, attend_masked, kernel_for, segments_disagreement
 from vlm_grpo.packing.kernels import Kernel, Segments, VarlenFlash
 from vlm_grpo.packing.layout import PackedLayout, Spans
-from vlm_grpo.packing.self_check import difference
+
+TRIAL = Segments((150, 1, 3, 70), (150, 20, 7, 89), True, scale=1.0, window=20)
 
 logger = logging.getLogger(__name__)
 
@@ -63,33 +64,10 @@ def attend_segments(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, dropout: float, images: tuple[Spans, ...] = ()
 ) -> Tensor:
     """Each segment's queries are those of its last keys, and its `images` are counted from its first query."""
-    kernel = window_kernel_for(query.device, query.dtype, query.size(-1))
+    kernel = (window_kernel_for if segments.causal else kernel_for)(query.device, query.dtype, query.size(-1))
     if kernel is None or dropout or images or 0 in segments.query_lengths:
         return attend_masked(query, key, value, segments, dropout, images)
     return SegmentedAttention.apply(query, key, value, segments, kernel)
-
-
-def attend_masked(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, dropout: float = 0.0, images: tuple[Spans, ...] = ()
-) -> Tensor:
-    """The portable twin of the flash call: SDPA under a mask, per segment."""
-    repeats = query.size(1) // key.size(1)
-    keys, values = (tensor.repeat_interleave(repeats, dim=1).split(segments.key_lengths) for tensor in (key, value))
-    outputs = []
-    with ragged_sdpa():
-        for number, inputs in enumerate(zip(query.split(segments.query_lengths), keys, values, strict=True)):
-            rows, columns = len(inputs[0]), len(inputs[1])
-            if rows == 0:
-                continue
-            mask = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril_(columns - rows)
-            for start, end in images[number] if images else ():
-                mask[start:end, columns - rows + start : columns - rows + end] = True
-            if segments.window is not None:
-                mask.triu_(columns - rows - segments.window + 1)
-            queries, seen_keys, seen_values = (tensor.transpose(0, 1)[None] for tensor in inputs)
-            output = scaled_dot_product_attention(queries, seen_keys, seen_values, mask, dropout, scale=segments.scale)
-            outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
 
 
 @cache
@@ -98,18 +76,6 @@ def window_kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) 
     kernel = kernel_for(device, dtype, head_size)
     if not isinstance(kernel, VarlenFlash):
         return None
-    if fault := window_disagreement(kernel, device, dtype, head_size):
+    if fault := segments_disagreement(kernel, replace(TRIAL, scale=head_size**-0.5), device, dtype, head_size):
         logger.warning("Flash attention cannot slide a window on %s (%s). Using SDPA, which is slower.", device, fault)
     return None if fault else kernel
-
-
-def window_disagreement(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    segments = Segments((150, 1, 3, 70), (150, 20, 7, 89), True, head_size**-0.5, window=20)
-    shapes = [(sum(segments.query_lengths), 4, head_size), *[(sum(segments.key_lengths), 2, head_size)] * 2]
-    return difference(
-        lambda *inputs: [SegmentedAttention.apply(*inputs, segments, kernel)],
-        lambda query, key, value: [attend_masked(query, key, value, segments)],
-        shapes,
-        device,
-        dtype,
-    )
