@@ -79,6 +79,7 @@ def test_values_are_read_as_their_writer_meant(recipe, encoding):
         ("question_template: {question}", "put it in quotes"),
         ("eval_sampling: 16", "not a JSON object"),
         ("learning_rat: 1", "unknown key learning_rat. Did you mean learning_rate"),
+        ("gpus: 8", "Only `vlm-grpo plan` takes it"),
         ("ranks: 2", "Only `vlm-grpo plan` takes it.*torchrun"),
         ("eval_sampling: &loop {a: *loop}", "eval_sampling"),
         ("output_dir: [", "Cannot read the recipe"),

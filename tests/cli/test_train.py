@@ -82,6 +82,9 @@ def test_the_help_has_no_refused_flag_and_help_all_has_every_flag(capsys, module
     refused = {name for name, text in listed["--help-all"].items() if "Not supported:" in text}
     assert refused & {"packing", "torch_compile"} and not refused & listed["--help"].keys()
     assert listed["--help-all"].keys() >= declared.keys() > listed["--help"].keys() - {"config"} != set()
+    if module is train:  # TRL's own help for these is wrong here
+        assert "Threads" in listed["--help-all"]["dataloader_num_workers"]
+        assert "max_prompt_length" in listed["--help-all"]["vllm_max_model_length"]
 
 
 def test_the_package_the_help_and_the_rewards_import_no_torch():

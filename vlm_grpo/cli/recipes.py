@@ -16,7 +16,7 @@ from vlm_grpo.flags import Flags, add_flags, flags_of
 SWITCH_OR_TEXT = ("scale_rewards", "resume_from_checkpoint", "include_num_input_tokens_seen", "trackio_static_space_id")
 TEXT_OR_LIST = ("report_to", "optim_target_modules")
 FOR_THE_REWARDS = ("reward_weights", "accuracy_reward")
-FOR_THE_PLAN = ("ranks", "machines", "gpu_memory_gb")
+FOR_THE_PLAN = ("gpus", "ranks", "machines", "gpu_memory_gb")
 
 
 def parse_command(
@@ -57,13 +57,13 @@ def read_recipes(
     """
     values: dict[str, Any] = {}
     for path in paths:
-        values |= _values(parser, _entries(_root(path), path), path, ignored, nullable, strict)
+        values |= _values(parser, _root(path), path, ignored, nullable, strict)
     return values
 
 
 def _values(
     parser: argparse.ArgumentParser,
-    entries: Iterable[tuple[str, yaml.Node, str]],
+    mapping: yaml.MappingNode,
     path: str,
     ignored: Collection[str],
     nullable: Collection[str],
@@ -71,7 +71,7 @@ def _values(
 ) -> dict[str, Any]:
     flags = {action.dest: action for action in reversed(parser._actions) if action.dest not in ("help", "config")}
     values: dict[str, Any] = {}
-    for name, node, place in entries:
+    for name, node, place in _entries(mapping, path):
         if name == "tasks" and "reward_funcs" in flags and "config" in (action.dest for action in parser._actions):
             values[name] = _tasks(node, path, place)
             continue
@@ -98,7 +98,7 @@ def _tasks(node: yaml.Node, path: str, place: str) -> list[TaskEntry]:
         raise ConfigError(f"{place}: tasks must be a list, each item with a name, a dataset_name and any other flags.")
     parser = argparse.ArgumentParser("vlm-grpo check")  # which has the flags that a task may set
     add_flags(parser, TaskFlags)
-    return checked_tasks([_values(parser, _entries(item, path), path, (), (), strict=True) for item in node.value])
+    return checked_tasks([_values(parser, item, path, (), (), strict=True) for item in node.value])
 
 
 def suggestion(parser: argparse.ArgumentParser, name: str) -> str:

@@ -77,7 +77,7 @@ INHERITED = {
     num_completions_to_print skip_memory_metrics restore_callback_states_from_checkpoint lr_scheduler_* warmup_*
     max_grad_norm ref_model_* eval_* load_best_model_at_end gradient_checkpointing* activation_checkpointing*
     torch_empty_cache_steps attn_implementation model_init_kwargs dataloader_* ddp_* accelerator_config use_cpu
-    vllm_max_* vllm_enable_sleep_mode model_revision trust_remote_code dataset_*""": Rule(on_resume=HARMLESS),
+    vllm_enable_sleep_mode model_revision trust_remote_code dataset_*""": Rule(on_resume=HARMLESS),
 }
 
 

@@ -108,6 +108,10 @@ class TrainFlags(SharedFlags, TrainingEngineFlags, RewardFlags, ToolFlags):
     max_staleness: int | None = flag(
         None, "Let a dedicated vLLM run this many updates ahead of training, such as 4.", at_least(0)
     )
+    vllm_max_model_length: int | None = flag(
+        None, "The engine's context length (default: max_prompt_length + max_completion_length).", on_resume=HARMLESS
+    )
+    dataloader_num_workers: int = flag(0, "Threads that prepare the next rollout's images. 0 is 1.", on_resume=HARMLESS)
     dynamic_sampling_rounds: int = flag(
         0, "Rounds of fresh prompts that may replace groups with equal rewards.", at_least(0)
     )
