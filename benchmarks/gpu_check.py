@@ -28,7 +28,7 @@ from benchmarks.workloads import MODELS, TINY, TRANCE, ModelSize, Workload, shru
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.planning.lengths import Lengths
 from vlm_grpo.planning.memory import memory_of
-from vlm_grpo.training.fitting import planned_run
+from vlm_grpo.planning.run import Run
 
 STEPS, DECODED_TOKENS = 3, 32  # decoding is slow without vLLM, and is not what is measured
 LARGEST_GAP = 0.1  # between generation's log-probs and training's, per token; bf16 rounding gives about a tenth of it
@@ -60,7 +60,7 @@ def compare_memory(model: str, work: Workload, options: argparse.Namespace) -> b
     ours.make_resident()
     measured = ours.resident_bytes() + 1e6 * peak_megabytes(ours.update)
     lengths = Lengths(prompt=work.prompt_tokens, images=sum(work.patches) // 4, completion=work.mean_length)
-    planned = memory_of(planned_run(ours.trainer.model, ours.trainer.args, lengths=lengths)).training_peak
+    planned = memory_of(Run.of(ours.trainer.args, ours.trainer.model, lengths=lengths)).training_peak
     print(f"  peak memory: planned {planned / 2**30:.3g} GiB, measured {measured / 2**30:.3g} GiB", flush=True)
     return True
 

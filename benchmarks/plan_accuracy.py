@@ -28,7 +28,7 @@ from vlm_grpo.data import Examples
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.planning.lengths import Lengths
 from vlm_grpo.planning.memory import memory_of
-from vlm_grpo.training.fitting import planned_run
+from vlm_grpo.planning.run import Run
 
 TOLERANCE = 0.15
 TEXT = {"hidden_size": 256, "intermediate_size": 1280, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -111,7 +111,7 @@ def measure(case: Case, model: str) -> tuple[float, float]:
         lora = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None
         trainer = VLMGRPOTrainer(model, by_length, args, rows, peft_config=lora, rollout_func=at_the_limit)
         lengths = Lengths(work.prompt_tokens, sum(work.patches) // 4, work.mean_length)
-        planned.append(memory_of(planned_run(trainer.model, args, lengths=lengths)).training_peak / 1e6)
+        planned.append(memory_of(Run.of(args, trainer.model, lengths=lengths)).training_peak / 1e6)
         trainer.train()
 
     with quiet():

@@ -271,7 +271,7 @@ def test_a_4_bit_7b_model_on_one_24_gb_card_gets_vllm_in_fp8(plan):
 
 
 def test_a_sync_sends_only_the_adapter_unless_it_must_be_merged(plan):
-    settings = LORA | {"use_vllm": True, "dtype": "bfloat16"}
+    settings = LORA | ONE_GROUP | {"use_vllm": True, "dtype": "bfloat16"}  # a short step, since 3 digits are given
     plain, merged = plan(SEVEN_B, **settings), plan(SEVEN_B, use_dora=True, **settings)
     assert merged["seconds_per_step"] - plain["seconds_per_step"] == pytest.approx(1.1, abs=0.1)  # 16.6 GB at 15 GB/s
     assert ["merges the adapter" in " ".join(each["assumptions"]) for each in (plain, merged)] == [False, True]

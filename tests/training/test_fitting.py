@@ -5,20 +5,22 @@ import sys
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests import tiny
-from tests.launching import Launch, flags, free_port
+from tests.launching import Launch, flags, free_port, write_rows
 from tests.planning.published import SEVEN_B, THREE_B, config_folder
 from tests.training.fixtures import GROUP, assert_close, gradients, make_trainer, stock_rows
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
+from vlm_grpo.cli import main
 from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.planning.disk import checkpoint_bytes
 from vlm_grpo.planning.memory import pass_bytes
 from vlm_grpo.planning.model import empty_model
-from vlm_grpo.planning.run import GIB, Zero
+from vlm_grpo.planning.run import GIB, Run, Zero
 from vlm_grpo.training import fitting
 
 
@@ -34,7 +36,7 @@ def rehearsing(monkeypatch):
 @pytest.fixture
 def memory(monkeypatch):
     def set_to(size):
-        monkeypatch.setattr(fitting, "device_memory", lambda *_: size)
+        monkeypatch.setattr("vlm_grpo.planning.run.device_memory", lambda *_: size)
         monkeypatch.setattr(fitting.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
 
     return set_to
@@ -51,30 +53,30 @@ def test_a_sleeping_engine_must_fit_beside_the_optimiser(share, obstacle, tmp_pa
     engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
     args = VLMGRPOConfig(str(tmp_path), beta=0.01, vllm_gpu_memory_utilization=share, **engine)
     gpus = {"ranks": 2, "on_gpu": True, "device_memory": 79.2 * GIB, "deepspeed": Zero(3), "mixed_precision": True}
-    found = fitting._obstacle(fitting.planned_run(empty_model(config_folder(THREE_B, tmp_path)), args, **gpus))
+    found = fitting._obstacle(Run.of(args, empty_model(config_folder(THREE_B, tmp_path)), **gpus))
     assert obstacle in found if obstacle else found is None
 
 
 def on_gpus(tmp_path, gib, flags, **known):
     args = VLMGRPOConfig(str(tmp_path), **flags)
     known |= {"on_gpu": True, "device_memory": gib * GIB, "mixed_precision": True}
-    return fitting.planned_run(empty_model(config_folder(THREE_B, tmp_path)), args, **known), args
+    return Run.of(args, empty_model(config_folder(THREE_B, tmp_path)), **known)
 
 
 def test_the_share_in_the_engines_keywords_is_the_one_that_must_fit(tmp_path):
     engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_engine_kwargs": {"gpu_memory_utilization": 0.95}}
-    run, args = on_gpus(tmp_path, 80, engine, ranks=2, deepspeed=Zero(3))
+    run = on_gpus(tmp_path, 80, engine, ranks=2, deepspeed=Zero(3))
     assert "vLLM takes 76.0 GiB" in fitting._obstacle(run)
-    advice = fitting._advice(run, args)
+    advice = fitting._advice(run)
     assert "--vllm_engine_kwargs" in advice and "`vlm-grpo plan --ranks 2 --deepspeed zero3`" in advice
 
 
 def test_advice_names_what_its_flags_need_and_no_flag_that_would_be_refused(tmp_path):
     batch = {"gradient_accumulation_steps": 16}
-    advice = fitting._advice(*on_gpus(tmp_path, 16, batch))
+    advice = fitting._advice(on_gpus(tmp_path, 16, batch))
     assert "--deepspeed" in advice and "torchrun --nproc_per_node 1 -m vlm_grpo" in advice
     assert "--use_vllm true" in advice and "launch/install.sh vllm" in advice
-    assert "--use_vllm true" not in fitting._advice(*on_gpus(tmp_path, 16, batch | {"top_p": 0.9}))
+    assert "--use_vllm true" not in fitting._advice(on_gpus(tmp_path, 16, batch | {"top_p": 0.9}))
 
 
 @pytest.mark.slow
@@ -106,22 +108,46 @@ def test_checkpoints_that_cannot_fit_the_disk_are_refused_and_the_remedy_fits(ti
     first = build(max_steps=1)
     first.train()
     each, peaks = used(), []
-    assert checkpoint_bytes(first.fitting.run, first.args) == pytest.approx(each, rel=0.05)
+    assert checkpoint_bytes(first.fitting.run) == pytest.approx(each, rel=0.05)
     size = 3.8 * each
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=size, free=size - used()))
     for how in ({"overwrite_output_dir": True}, {"resume_from_checkpoint": "auto"}):
         with pytest.raises(ConfigError, match="Pass --save_total_limit 2,"):
-            build(**how)
+            build(**how).train()
     assert used() == each  # the earlier run is still there
 
     trainer, remove = build(overwrite_output_dir=True, save_total_limit=2), shutil.rmtree
     monkeypatch.setattr(shutil, "rmtree", lambda *words, **options: peaks.append(used()) or remove(*words, **options))
     trainer.train()
     assert 2.9 * each < max(peaks) < size
-    build(resume_from_checkpoint="auto", max_steps=7)  # with no limit, but only one more save to make
+    build(resume_from_checkpoint="auto", max_steps=7).train()  # with no limit, but only one more save to make
     size = each
     with pytest.raises(ConfigError, match=r"GB\. Make room on that disk"):
-        build(overwrite_output_dir=True)
+        build(overwrite_output_dir=True).train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_sft_is_refused_a_disk_that_is_just_too_small_for_all_that_it_writes(lora, tiny_model, tmp_path, capsys):
+    settings = {"dataset_name": write_rows(tmp_path), "per_device_train_batch_size": 3, "num_train_epochs": 2}
+    settings |= {
+        "model_name_or_path": tiny_model(),
+        "question_template": "{question}",
+        "save_steps": 1,
+        "use_peft": lora,
+    }
+
+    def sft(name, room):
+        with patch.object(shutil, "disk_usage", return_value=SimpleNamespace(total=room, free=room)):
+            return main(["sft", *flags(output_dir=tmp_path / name, **settings)])
+
+    assert sft("roomy", GIB) == 0
+    used = sum(
+        path.stat().st_size for path in (tmp_path / "roomy").rglob("*") if path.suffix in (".safetensors", ".pt")
+    )
+    assert sft("tight", 0.9 * used) == 1 and "Pass --save_total_limit" in capsys.readouterr().err
+    assert not list((tmp_path / "tight").glob("checkpoint-*"))
+    assert sft("tight", 1.1 * used) == 0
 
 
 @pytest.mark.slow
@@ -158,7 +184,7 @@ def test_the_rehearsal_is_the_largest_micro_batch_and_changes_no_result(settings
 @pytest.fixture
 def begin_on_a_gpu(tiny_model, tmp_path, rehearsing, memory, monkeypatch):
     """Starts a run whose micro-batches take `times` the estimate, on a GPU with `room` times as much for them."""
-    monkeypatch.setattr(fitting, "planned_run", partial(fitting.planned_run, on_gpu=True))
+    monkeypatch.setattr(Run, "of", partial(Run.of, on_gpu=True))
     monkeypatch.setattr("vlm_grpo.planning.memory.CUDA_RESERVE", 0)
     monkeypatch.setattr(fitting, "LEAST_RESERVE", 0)
 

@@ -64,8 +64,8 @@ def test_the_tables_agree_with_setup_cfg_and_with_transformers():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     assert f"transformers{preflight.TRANSFORMERS}" in setup["options"]["install_requires"].split()
-    assert set(INTEGRATION_TO_CALLBACK) - set(preflight.TRACKERS) == {"kubeflow"}, transformers.__version__
-    assert all(hasattr(integration_utils, f"is_{check}_available") for _, check in preflight.TRACKERS.values())
+    checks = {preflight.TRACKER_CHECKS.get(name, name) for name in INTEGRATION_TO_CALLBACK} - {"kubeflow"}
+    assert all(hasattr(integration_utils, f"is_{check}_available") for check in checks), transformers.__version__
 
 
 @pytest.mark.slow

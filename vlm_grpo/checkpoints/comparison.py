@@ -2,19 +2,20 @@
 
 import json
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
-from vlm_grpo.checkpoints import flags, lock
-from vlm_grpo.checkpoints.flags import among, with_rule
-from vlm_grpo.checkpoints.folders import anew, find_checkpoint, newest_whole, read_manifest
-from vlm_grpo.checkpoints.identity import Identity, inherited_flags
+from vlm_grpo.checkpoints.digests import code_setting
+from vlm_grpo.checkpoints.folders import Settings, anew, newest_whole, read_manifest
+from vlm_grpo.checkpoints.identity import Identity
 from vlm_grpo.checkpoints.rows import OtherRows, RowChanges, match_rows
+from vlm_grpo.config.inherited import rule_of
 from vlm_grpo.errors import CheckpointError
-from vlm_grpo.flags import HARMLESS, REBATCHES, REORDERS, SCREENS
+from vlm_grpo.flags import FIXED, HARMLESS, IGNORED, REBATCHES, REORDERS, RESCORES, SCREENS, OnResume
 from vlm_grpo.sampling.uniform import all_dropped
 
 LONGEST_VALUE = 100  # characters
+STATEFUL_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
 EXPLAINED = {
     "update_size": "per_device_train_batch_size × gradient_accumulation_steps",
     "validation_rows": "the validation rows' digest",
@@ -34,16 +35,6 @@ class Resume:
     account: list[str] = field(default_factory=list)  # lines for the user
 
 
-def check_before_loading(args: Any) -> None:
-    """For a command, before it reads rows or weights: the folder's faults, and the flags that an old run keeps."""
-    output_dir = Path(args.output_dir)
-    if args.process_index == 0 and output_dir.is_dir():
-        with lock.held(output_dir):
-            pass
-    if checkpoint := find_checkpoint(args.resume_from_checkpoint, output_dir, args.overwrite_output_dir):
-        vars(args).update(inherited_flags(checkpoint))
-
-
 def compare(checkpoint: Path, run: Identity, *, new_order: bool, reference_is_saved: bool) -> Resume:
     """Also gives `run` what it inherits. With `new_order`, the saved position in the data is not used."""
     saved = Identity.of(checkpoint)
@@ -51,28 +42,28 @@ def compare(checkpoint: Path, run: Identity, *, new_order: bool, reference_is_sa
     if (old["num_generations"] is None) != (new["num_generations"] is None):
         command = "sft" if old["num_generations"] is None else "train"
         raise CheckpointError(f"{checkpoint} was saved by `{command}`. Resume it with that, or {anew(checkpoint)}.")
-    names = flags.changed(old, new)
-    resume = Resume(checkpoint, old["learning_rate"], new_validation=flags.changes_validation(names, new))
+    # A flag that only one of the two has is not a change.
+    names = [name for name in new if name in old and old[name] != new[name] and not _with_rule([name], IGNORED)]
+    resume = Resume(checkpoint, old["learning_rate"], new_validation=_changes_validation(names, new))
     resume.validation_due = read_manifest(checkpoint).get("validation_due", False) and new["eval_strategy"] != "no"
-    harmless = with_rule(names, HARMLESS)
-    resume.stale = [name for name in names if name not in harmless]
+    resume.stale = [name for name in names if not _with_rule([name], HARMLESS)]
     resume.account = [f"Passed over: {fault}" for fault in newest_whole(checkpoint.parent)[1]]
 
     def listed(chosen: list[str]) -> list[str]:
         return [f"{EXPLAINED.get(name, name)} was {_shown(old[name])}, and is {_shown(new[name])}" for name in chosen]
 
-    faults = listed(flags.fixed(names, old, new)) or _other_weights(saved, run, reference_is_saved)
-    other_adapter = old["lora"] and among(names, "lora lora_*")  # a run from its folder would keep its shape
+    faults = listed(_fixed(names, old, new)) or _other_weights(saved, run, reference_is_saved)
+    other_adapter = old["lora"] and _among(names, "lora", "lora_*")  # a run from its folder would keep its shape
     merged = f"merge the adapter with `vlm-grpo export {checkpoint} --output DIR`, and {anew('DIR')}"
     _refuse(checkpoint, faults, merged if other_adapter else anew(checkpoint))
-    batch, faults = with_rule(names, REBATCHES), []
+    batch, faults = _with_rule(names, REBATCHES), []
     if not new_order:
-        faults = listed(with_rule(names, REORDERS) + batch)
+        faults = listed(_with_rule(names, REORDERS) + batch)
         try:
             resume.rows = _match(saved, run, resume.account)
         except OtherRows as difference:
             faults.append(f"the training data differs: {difference}")
-            faults += listed(with_rule(names, SCREENS)) if old.get("skip_bad_rows") else []
+            faults += listed(_with_rule(names, SCREENS)) if old.get("skip_bad_rows") else []
     elif new["max_steps"] <= 0:  # the end is counted in epochs, of which the steps so far would be another share
         faults = listed(batch)
     to_add = "--ignore_data_skip and --max_steps" if batch else "--ignore_data_skip"
@@ -93,6 +84,33 @@ def compare(checkpoint: Path, run: Identity, *, new_order: bool, reference_is_sa
         resume.account.append(f"Could not be checked: {', '.join(unchecked)}.")
     run.weights = run.weights | {name: value for name, value in saved.weights.items() if value}
     return resume
+
+
+def _with_rule(names: list[str], rule: OnResume) -> list[str]:
+    return [name for name in names if rule_of(name).on_resume & rule]
+
+
+def _among(names: list[str], *patterns: str) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _fixed(names: list[str], old: Settings, new: Settings) -> list[str]:
+    """Those of the changed flags that no resume can take."""
+    patterns = [] if old["zero_stage"] is None else ["bf16", "fp16"]
+    if old.get("use_adaptive_entropy"):
+        patterns.append("entropy_coef")
+    if {old.get("lr_scheduler_type"), new.get("lr_scheduler_type")} & STATEFUL_SCHEDULES:
+        patterns.append("lr_scheduler_*")
+    return _with_rule(names, FIXED) + _among(names, *patterns)
+
+
+def _changes_validation(names: list[str], new: Settings) -> bool:
+    """Whether these changed flags give the same weights another score."""
+    patterns = [name for name in ("temperature", "top_p") if new.get(f"eval_{name}") is None]
+    if "reward" in (new.get("metric_for_best_model") or ""):
+        patterns += ["reward_funcs", "reward_weights", code_setting("*")]
+    is_grader = code_setting(str(new.get("accuracy_reward"))) in names
+    return bool(_with_rule(names, RESCORES) or _among(names, *patterns) or is_grader)
 
 
 def _match(saved: Identity, run: Identity, account: list[str]) -> RowChanges:
@@ -146,6 +164,6 @@ def _refuse(checkpoint: Path, faults: list[str], remedy: str) -> None:
         raise CheckpointError(f"{checkpoint} cannot be resumed with these changes:\n{lines}Undo them, or {remedy}.")
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= LONGEST_VALUE else f"{text[: LONGEST_VALUE // 2]}...{text[-LONGEST_VALUE // 2 :]}"

@@ -37,7 +37,7 @@ def file_digest(path: str | Path, end: int) -> str:
         return digest([b"%d" % size, first, file.read()])
 
 
-def row_digests(rows: Any, ranks: Ranks) -> list[bytes] | None:
+def row_digests(rows: object, ranks: Ranks) -> list[bytes] | None:
     """Each rank reads a share. None for rows that a user's code makes on demand, which may differ at every read."""
     if not isinstance(rows, Dataset | list):
         return None
@@ -100,6 +100,10 @@ def values_digest(weights: Iterable[Tensor], ranks: int) -> str:
 
 def shapes_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     return digest(f"{name}{list(getattr(weight, 'ds_shape', weight.shape))}".encode() for name, weight in weights)
+
+
+def code_setting(name: str, kind: str = "reward") -> str:
+    return f"the code digest of the {kind} {name}"
 
 
 def code_digest(function: Any) -> str | None:

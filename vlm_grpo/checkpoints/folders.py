@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from typing import Any
 from safetensors import SafetensorError
 
 from vlm_grpo.checkpoints.digests import file_digest
-from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import CheckpointError
 from vlm_grpo.families.pretrained import OUTDATED
 from vlm_grpo.families.stored import BASE_DIGEST
@@ -23,13 +22,8 @@ from vlm_grpo.runlog import has_run
 VERSION = 3
 MANIFEST = "vlm_grpo.json"
 STAGING = ".saving"  # in output_dir; a checkpoint is written here, then renamed into place
-MODEL_FILES: tuple[str, ...] = (
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "adapter_model.safetensors",
-    "adapter_config.json",
-)
-MODEL_FILES += (BASE_DIGEST,)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+MODEL_FILES = (*WEIGHT_FILES, "adapter_config.json", BASE_DIGEST)
 UNREADABLE = (OSError, ValueError, KeyError, TypeError)  # what a missing or damaged manifest raises
 ONLY_MODEL = "holds only a model (save_only_model), with no optimiser state."
 DIGESTED_END = 1 << 20  # bytes, which is all of a small file. Reading whole models would slow every save.
@@ -37,10 +31,11 @@ DIGESTED_END = 1 << 20  # bytes, which is all of a small file. Reading whole mod
 LOST_RANK = re.compile(r"gloo|nccl|connection (closed|reset)", re.IGNORECASE)
 FAILED_WRITE = re.compile(r"inline_container|PytorchStreamWriter|iostream|cannot be opened|No space|quota")
 
-Writer = Callable[[Path], None]
+Settings = dict[str, Any]
+Request = str | os.PathLike | bool | None  # a value of resume_from_checkpoint
 
 
-def find_checkpoint(request: str | os.PathLike | bool | None, output_dir: Path, overwrite: bool) -> Path | None:
+def find_checkpoint(request: Request, output_dir: Path, overwrite: bool) -> Path | None:
     """The checkpoint to resume, or None for a new run. Raises rather than let that harm an earlier run."""
     if request and str(request).lower() not in ("auto", "true", "false"):
         checkpoint = Path(request)  # type: ignore[arg-type]
@@ -48,7 +43,7 @@ def find_checkpoint(request: str | os.PathLike | bool | None, output_dir: Path, 
             has_model = checkpoint.is_dir() and _model_files(checkpoint)
             use_weights = f" To use its weights alone, {anew(checkpoint)}." if has_model else ""
             raise CheckpointError(f"{fault} Give a whole checkpoint-N folder, or `auto`.{use_weights}")
-        if checkpoint.resolve().parent != output_dir.resolve():
+        if not lies_in(checkpoint, output_dir):
             _refuse_earlier_run(output_dir, overwrite)
         return _sparing_later_ones(checkpoint, output_dir, overwrite)
     if not request or str(request).lower() == "false":
@@ -67,6 +62,10 @@ def find_checkpoint(request: str | os.PathLike | bool | None, output_dir: Path, 
     if _model_files(output_dir):  # a log alone is a run that died before its first save, which starts again
         _refuse_earlier_run(output_dir, overwrite)
     return None
+
+
+def lies_in(checkpoint: Path | None, output_dir: Path) -> bool:
+    return checkpoint is not None and checkpoint.resolve().parent == output_dir.resolve()
 
 
 def newest_whole(output_dir: Path) -> tuple[Path | None, list[str]]:
@@ -106,10 +105,10 @@ def anew(checkpoint: Path | str) -> str:
     return f"start a new run with --model_name_or_path {checkpoint}, a new --output_dir and no --resume_from_checkpoint"
 
 
-def clear_earlier_run(output_dir: Path, resumed: Path | None, source_model: Path) -> None:
+def clear_earlier_run(output_dir: Path, resumes: bool, source_model: Path) -> None:
     """Remove what a later `auto` or `from_pretrained` could mistake for this run's. Call after `find_checkpoint`."""
     shutil.rmtree(output_dir / STAGING, ignore_errors=True)
-    if resumed is not None and resumed.resolve().parent == output_dir.resolve():
+    if resumes:
         return
     folders, files = _checkpoints(output_dir), _model_files(output_dir)
     if source_model.resolve() in [path.resolve() for path in [*folders, *[output_dir] * bool(files)]]:
@@ -134,25 +133,6 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     return manifest
 
 
-def write_checkpoint(
-    checkpoint: Path, ranks: Ranks, write_shared: Writer, write_own: Writer, facts: dict[str, Any]
-) -> None:
-    """Both writers fill a staging folder, which becomes `checkpoint` in one rename.
-
-    `write_shared` may wait for other ranks, so if it fails on one, it is the watchdog that ends the rest.
-    """
-    folder = checkpoint.parent / STAGING / checkpoint.name
-    with ranks.together(), _explained(checkpoint):
-        folder.mkdir(parents=True, exist_ok=True)
-    with _explained(checkpoint):
-        write_shared(folder)
-    with ranks.together(), _explained(checkpoint):
-        write_own(folder)
-    with ranks.together(), _explained(checkpoint):
-        if ranks.is_main:
-            _publish(folder, checkpoint, {"version": VERSION, "ranks": ranks.size, **facts})
-
-
 def rotate(output_dir: Path, limit: int | None, best: str | None) -> None:
     """Delete the oldest checkpoints beyond `limit`. The newest, the best, and any that are not ours or whole, stay."""
     if not limit or limit < 0:
@@ -174,7 +154,7 @@ def share_weights(folder: Path) -> None:
 def model_written_whole(folder: Path) -> Iterator[Path]:
     """A scratch folder for a model's files. They replace those in `folder` once all are written, the config last."""
     scratch = folder / STAGING / "model"
-    with _explained(scratch.parent, f"the model into {folder}"):
+    with explained(scratch.parent, f"the model into {folder}"):
         scratch.mkdir(parents=True, exist_ok=True)
         yield scratch
         share_weights(scratch)
@@ -190,7 +170,7 @@ def model_written_whole(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _explained(checkpoint: Path, what: str | None = None) -> Iterator[None]:
+def explained(checkpoint: Path, what: str | None = None) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
@@ -208,7 +188,9 @@ def _explained(checkpoint: Path, what: str | None = None) -> Iterator[None]:
         ) from error
 
 
-def _publish(folder: Path, checkpoint: Path, manifest: dict[str, Any]) -> None:
+def publish(folder: Path, checkpoint: Path, facts: Settings) -> None:
+    """Add the manifest to a staging folder, which becomes `checkpoint` in one rename."""
+    manifest = {"version": VERSION, **facts}
     paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
     manifest["files"] = {name: path.stat().st_size for name, path in paths.items()}
     manifest["digests"] = {name: file_digest(path, DIGESTED_END) for name, path in paths.items()}
@@ -245,11 +227,8 @@ def _fault(checkpoint: Path) -> str | None:
             return f"{checkpoint} {ONLY_MODEL}"
         for name, size in manifest["files"].items():
             path, digest = checkpoint / name, manifest.get("digests", {}).get(name)
-            if (
-                not path.is_file()
-                or path.stat().st_size != size
-                or (digest and digest != file_digest(path, DIGESTED_END))
-            ):
+            has_size = path.is_file() and path.stat().st_size == size
+            if not has_size or (digest and digest != file_digest(path, DIGESTED_END)):
                 return f"{checkpoint} is not whole: {name} is missing or has changed."
     except UNREADABLE as error:
         return f"{checkpoint} is not whole: it cannot be read ({type(error).__name__}: {error})."

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
+
 from vlm_grpo.checkpoints import version1
 from vlm_grpo.checkpoints.digests import DIGEST_BYTES, digest, row_digests, shapes_digest, values_digest
-from vlm_grpo.checkpoints.flags import Settings
-from vlm_grpo.checkpoints.folders import read_manifest
+from vlm_grpo.checkpoints.folders import Settings, read_manifest
 from vlm_grpo.data import DataArguments
 from vlm_grpo.data.load import scan_train_set
 from vlm_grpo.distributed.ranks import Ranks
@@ -57,8 +59,8 @@ class Identity:
 
 
 def identify(
-    model: Any,
-    args: Any,
+    model: PreTrainedModel,
+    args: TrainingArguments,
     facts: RunFacts,
     given: Settings,
     weights: dict[str, str | None],
@@ -108,7 +110,9 @@ def comparable(flags: Settings, adapter: dict[str, Any] | None) -> Settings:
     return shareable(settings)
 
 
-def given_weights(model: Any, reference: Any, has_reference: bool, ranks: int) -> dict[str, str | None]:
+def given_weights(
+    model: nn.Module, reference: nn.Module | None, has_reference: bool, ranks: int
+) -> dict[str, str | None]:
     """Digests of the starting and the reference model, from before anything changes their weights."""
     named = list(model.named_parameters())
     adapters = {f".{name}." for name in getattr(model, "peft_config", ())}

@@ -7,19 +7,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState
+from transformers import PreTrainedModel, TrainerState, TrainingArguments
 
 from vlm_grpo.checkpoints import folders, lock
 from vlm_grpo.checkpoints.comparison import Resume, compare
-from vlm_grpo.checkpoints.identity import Identity
+from vlm_grpo.checkpoints.identity import Identity, inherited_flags
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import CheckpointError
+from vlm_grpo.planning.disk import check_disk
+from vlm_grpo.planning.run import Weights
 from vlm_grpo.terminal import printable
+
+Writer = Callable[[Path], None]
+
+
+def check_before_loading(args: TrainingArguments) -> None:
+    """For a command, before it reads rows or weights: the folder's faults, and the flags that an old run keeps."""
+    output_dir = Path(args.output_dir)
+    if args.process_index == 0 and output_dir.is_dir():
+        with lock.held(output_dir):
+            pass
+    if checkpoint := folders.find_checkpoint(args.resume_from_checkpoint, output_dir, args.overwrite_output_dir):
+        args.__dict__.update(inherited_flags(checkpoint))
 
 
 @dataclass
 class Checkpoints:
-    args: Any
+    args: TrainingArguments
     ranks: Ranks
     identity: Identity = field(init=False)  # once the run has begun
     resume: Resume | None = None
@@ -44,11 +58,13 @@ class Checkpoints:
             self._is_locked = True
             yield
 
-    def find(self, request: Any) -> Path | None:
+    def find(self, request: folders.Request) -> Path | None:
         with self.ranks.together():
             return folders.find_checkpoint(request, self.folder, self.args.overwrite_output_dir)
 
-    def begin(self, checkpoint: Path | None, identity: Identity, model_source: Path, reference_is_saved: bool) -> None:
+    def begin(
+        self, checkpoint: Path | None, identity: Identity, model: PreTrainedModel, reference_is_saved: bool
+    ) -> None:
         """Before anything is written. The first rank decides, since it alone holds the lock."""
         self.identity, self.resume = identity, None
         with self.ranks.together():
@@ -56,7 +72,9 @@ class Checkpoints:
                 if checkpoint:
                     order = self.args.ignore_data_skip
                     self.resume = compare(checkpoint, identity, new_order=order, reference_is_saved=reference_is_saved)
-                folders.clear_earlier_run(self.folder, checkpoint, model_source)
+                resumes = folders.lies_in(checkpoint, self.folder)
+                check_disk(Weights.of(self.args, model), identity.settings["row_count"], resumes)
+                folders.clear_earlier_run(self.folder, resumes, Path(model.config.name_or_path))
         self.resume, identity.dropped = self.ranks.gather((self.resume, identity.dropped))[0]
 
     def correct_state(self, state: TrainerState, max_steps: int) -> None:
@@ -101,19 +119,26 @@ class Checkpoints:
         for group, own_rate in zip(groups, rates, strict=True):
             group["lr"] = own_rate
 
-    def write(self, state: TrainerState, shared: folders.Writer, own: Callable[[Path], None], **facts: bool) -> Path:
-        """`shared` and `own` are as for `write_checkpoint`, and `facts` go into the manifest."""
+    def write(self, state: TrainerState, shared: Writer, own: Writer, **facts: bool) -> Path:
+        """Both writers fill a staging folder, and `facts` go into the manifest.
+
+        `shared` may wait for other ranks, so if it fails on one, it is the watchdog that ends the rest.
+        """
         checkpoint = self.folder / f"checkpoint-{state.global_step}"
-
-        def write_own(folder: Path) -> None:
-            if state.best_global_step == state.global_step:
-                state.best_model_checkpoint = str(checkpoint)
+        staged = self.folder / folders.STAGING / checkpoint.name
+        with self.ranks.together(), folders.explained(checkpoint):
+            staged.mkdir(parents=True, exist_ok=True)
+        with folders.explained(checkpoint):
+            shared(staged)
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(checkpoint)
+        with self.ranks.together(), folders.explained(checkpoint):
+            own(staged)
+        with self.ranks.together(), folders.explained(checkpoint):
             if self.ranks.is_main:
-                state.save_to_json(folder / "trainer_state.json")
-                self.identity.save_rows(folder)
-            own(folder)
-
-        folders.write_checkpoint(checkpoint, self.ranks, shared, write_own, facts | self.identity.facts())
+                state.save_to_json(staged / "trainer_state.json")
+                self.identity.save_rows(staged)
+                folders.publish(staged, checkpoint, facts | self.identity.facts())
         if self.ranks.is_main:  # only now, so that a failed save never costs an earlier one
             folders.mark_outdated(checkpoint)
             folders.rotate(self.folder, self.args.save_total_limit, state.best_model_checkpoint)

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from transformers import PreTrainedConfig, PreTrainedModel
 
 QUICK_START = """## Quick start
 
@@ -18,7 +18,7 @@ processor = AutoProcessor.from_pretrained({place!r})
 """
 
 
-def load_weights(model: Any, checkpoint: str) -> None:
+def load_weights(model: PreTrainedModel | PeftModel, checkpoint: str) -> None:
     """`Trainer` would go on with the weights that it had, in two cases.
 
     Qwen2-VL and others are saved under older weight names, which only `from_pretrained` translates. And beside a second
@@ -33,7 +33,7 @@ def load_weights(model: Any, checkpoint: str) -> None:
             set_peft_model_state_dict(model, load_peft_weights(str(folder), "cpu"), name)
 
 
-def correct_card(card: Path, config: Any, place: str) -> None:
+def correct_card(card: Path, config: PreTrainedConfig, place: str) -> None:
     """TRL's card says `None` for a model or a base model that is not on the Hub, and its example is for text."""
     loader = "AutoModelForImageTextToText" if hasattr(config, "vision_config") else "AutoModelForCausalLM"
     start = QUICK_START.format(loader=loader, place=place)

@@ -5,21 +5,20 @@ One file per rank, of plain values and tensors. A prompt is stored as its row nu
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlm_grpo.checkpoints.comparison import Resume
-from vlm_grpo.checkpoints.completions import dump_completion, dump_prompt, load_completion, load_prompt
+from vlm_grpo.checkpoints.completions import State, dump_completion, dump_prompt, load_completion, load_prompt
 from vlm_grpo.checkpoints.folders import VERSION
 from vlm_grpo.grpo.batches import Trajectories, Trajectory, Update
 from vlm_grpo.grpo.feed import PendingRow, PromptFeed
 from vlm_grpo.grpo.step import Step
-from vlm_grpo.records import Group, Prompt
+from vlm_grpo.records import Group
 
 ENTROPY_FILE = "entropy_ctrl_state.json"  # as TRL writes it
 
@@ -82,7 +81,7 @@ def _load_rollouts(resume: Resume, step: Step) -> str | None:
     with ranks.together():
         step.rollouts.rows = deque(row for part in ahead for row in _load_rows(part, feed))
         loaded = [
-            Update(**update | {"groups": [_load_trajectories(group, feed) for group in update["groups"]]})
+            Update(**update | {"groups": [list(_load_trajectories(group, feed)) for group in update["groups"]]})
             for update in updates
         ]
     step.updates = deque(loaded[number] for number in order)
@@ -96,39 +95,32 @@ def _filled_up(indices: list[int | None], feed: PromptFeed) -> list[int]:
     return [index for index in indices if index is not None] + fresh[: gaps[feed.ranks.rank]]
 
 
-def _dump_rows(rows: list[PendingRow], with_groups: bool) -> dict[str, Any]:
+def _dump_rows(rows: list[PendingRow], with_groups: bool) -> State:
     groups = [_dump_group(row.group) for row in rows if row.group] if with_groups else None
     return {"indices": [row.index for row in rows], "seeds": [row.seed for row in rows], "rollouts": groups}
 
 
-def _load_rows(state: dict[str, Any], feed: PromptFeed) -> list[PendingRow]:
+def _load_rows(state: State, feed: PromptFeed) -> list[PendingRow]:
     rows = list(map(feed.prepare, state["indices"], state["seeds"]))
     for row, group in zip(rows, state["rollouts"] or (), strict=False):
-        row.group = _load_group(group, row.prompt.result(), feed)
+        prompt = load_prompt(group, row.prompt.result())
+        completions = [load_completion(each, feed.family, prompt.example) for each in group["completions"]]
+        row.group = Group(prompt, completions, group["version"])
     return rows
 
 
-def _dump_group(group: Group) -> dict[str, Any]:
+def _dump_group(group: Group) -> State:
     completions = list(map(dump_completion, group.completions))
     return dump_prompt(group.prompt) | {"completions": completions, "version": group.version}
 
 
-def _load_group(state: dict[str, Any], encoded: Prompt, feed: PromptFeed) -> Group:
-    prompt = load_prompt(state, encoded)
-    completions = [load_completion(each, feed.family, prompt.example) for each in state["completions"]]
-    return Group(prompt, completions, state["version"])
-
-
-def _dump_trajectories(rows: Trajectories) -> dict[str, Any]:
+def _dump_trajectories(rows: Trajectories) -> State:
     dumped = [vars(row) | {"prompt": None, "completion": dump_completion(row.completion)} for row in rows]
     return dump_prompt(rows[0].prompt) | {"rows": dumped}
 
 
-def _load_trajectories(state: dict[str, Any], feed: PromptFeed) -> Trajectories:
+def _load_trajectories(state: State, feed: PromptFeed) -> Iterator[Trajectory]:
     prompt = load_prompt(state, feed.encode(state["index"]))
-    return [
-        Trajectory(
-            **row | {"prompt": prompt, "completion": load_completion(row["completion"], feed.family, prompt.example)}
-        )
-        for row in state["rows"]
-    ]
+    for row in state["rows"]:
+        completion = load_completion(row["completion"], feed.family, prompt.example)
+        yield Trajectory(**row | {"prompt": prompt, "completion": completion})

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from vlm_grpo.checkpoints.flags import Settings
-from vlm_grpo.checkpoints.folders import anew
+from vlm_grpo.checkpoints.folders import Settings, anew
 from vlm_grpo.errors import CheckpointError, DataError
 from vlm_grpo.runlog import read_events
 

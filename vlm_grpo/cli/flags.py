@@ -1,7 +1,6 @@
 """The command line of `train`, `sft` and `plan`, whose flags are the fields of dataclasses."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 from transformers import HfArgumentParser
@@ -11,7 +10,7 @@ from transformers.training_args import _convert_str_dict
 from vlm_grpo.cli.recipes import read_recipes, suggestion, typed_flags
 from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import add_flags, mapping
+from vlm_grpo.flags import add_flags, flags_of, mapping
 from vlm_grpo.training.inputs import completed
 from vlm_grpo.training.sft.config import VLMSFTConfig, with_validation_schedule
 
@@ -40,7 +39,7 @@ def parse_flags(
     values = completed(read_flags(prog, dataclass_types, argv, first, refused))
     if VLMSFTConfig in dataclass_types:
         values = with_validation_schedule(values)
-    return tuple(fill(dataclass_type, values) for dataclass_type in dataclass_types)
+    return tuple(flags_of(kind, values) for kind in dataclass_types)
 
 
 def read_flags(
@@ -74,10 +73,6 @@ def read_flags(
     typed = typed_flags(parser, argv)
     nullable = [name for name, kinds in hints.items() if type(None) in kinds and name not in NEVER_NULL]
     return read_recipes(parser, typed.pop("config", []), nullable=nullable, strict=True) | typed
-
-
-def fill(dataclass_type: Any, values: Mapping[str, Any]) -> Any:
-    return dataclass_type(**{flag.name: values[flag.name] for flag in fields(dataclass_type) if flag.name in values})
 
 
 def _int_or_auto(text: str) -> int | str:

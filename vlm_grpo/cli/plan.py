@@ -52,16 +52,16 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(argv: list[str]) -> tuple["Plan", bool]:
-    from vlm_grpo.cli.flags import fill, read_flags
+    from vlm_grpo.cli.flags import read_flags
     from vlm_grpo.data import DataArguments
     from vlm_grpo.training.build import FLAG_GROUPS, ModelArguments
     from vlm_grpo.training.dry_run import dry_run
     from vlm_grpo.training.inputs import completed
 
     given = completed(read_flags("vlm-grpo plan", (PlanArguments, *FLAG_GROUPS), argv, MAIN_FLAGS.split()))
-    own, launch = flags_of(PlanArguments, argparse.Namespace(**given)), _as_its_script_launches(argv)
+    own, launch = flags_of(PlanArguments, given), _as_its_script_launches(argv)
     values = given if own.gpus else launch | given
-    plan = dry_run(fill(ModelArguments, values), fill(DataArguments, values), values)
+    plan = dry_run(flags_of(ModelArguments, values), flags_of(DataArguments, values), values)
     if advice := plan.advice:
         plan.commands = [*advice.installs, _train_command([*argv, *advice.words], values | advice.flags, advice.run)]
     return plan, own.json

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vlm_grpo.config.inherited import check_inherited
+from vlm_grpo.engines.vllm.settings import VLLMSettings, check_settings
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import check_flags
 from vlm_grpo.sampling.cluster import CurriculumSettings
 
 if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
     from vlm_grpo.config.grpo import VLMGRPOConfig
 
 GENERATION_KWARGS = ("suppress_tokens", "eos_token_id", "stop_token_ids")
 MOST_SUPPRESSED = 1021  # on a GPU vLLM biases at most 1,024 tokens, and up to three are placeholders
 
 
-def check_checkpointing(args: Any) -> None:
+def check_checkpointing(args: TrainingArguments) -> None:
     """For `train` and `sft`, after the parent has read the JSON."""
     every = (args.gradient_checkpointing_kwargs or {}).get("every_n_layers", 1)
     if args.gradient_checkpointing and not (isinstance(every, int | float) and every):
@@ -42,9 +45,9 @@ def check_before_parent(args: VLMGRPOConfig) -> None:
 def check_config(args: VLMGRPOConfig) -> None:
     check_inherited(args)
     check_batch(args)
-    for clashes, message in _clashes(args):
-        if clashes:
-            raise ConfigError(message)
+    _check_together(args)
+    if args.use_vllm:
+        check_settings(VLLMSettings.of(args, sleep=args.vllm_enable_sleep_mode))
     args.prompt_style  # noqa: B018  (building it checks it)
     CurriculumSettings.from_dict(args.curriculum_settings or {})  # type: ignore[arg-type]
 
@@ -70,84 +73,74 @@ def check_batch(args: VLMGRPOConfig) -> None:
         )
 
 
-def _clashes(args: VLMGRPOConfig) -> list[tuple[object, str]]:
+def _check_together(args: VLMGRPOConfig) -> None:
     corrected = args.use_vllm and args.vllm_importance_sampling_correction
     by_token = args.vllm_importance_sampling_mode.startswith("token")
     sums_rewards = args.multi_objective_aggregation == "sum_then_normalize"
     staleness, updates = args.max_staleness, args.updates_per_rollout * args.num_iterations
+    runs_ahead = args.overlap_rollouts or staleness is not None
     context = (args.max_prompt_length or 0) + (args.max_completion_length or 0)
     share = (args.vllm_engine_kwargs or {}).get("gpu_memory_utilization", 1)  # type: ignore[union-attr]
-    return [
-        (args.fsdp, "fsdp is not supported. Shard the model with DeepSpeed: launch/accelerate_zero3.yaml."),
-        (
-            unknown := sorted(set(args.generation_kwargs or ()) - set(GENERATION_KWARGS)),
+    if args.fsdp:
+        raise ConfigError("fsdp is not supported. Shard the model with DeepSpeed: launch/accelerate_zero3.yaml.")
+    if unknown := sorted(set(args.generation_kwargs or ()) - set(GENERATION_KWARGS)):
+        raise ConfigError(
             f"generation_kwargs takes only {', '.join(GENERATION_KWARGS)}, not {', '.join(unknown)}. Use the flags "
-            "temperature, top_p, top_k, min_p, repetition_penalty and max_completion_length.",
-        ),
-        (
-            args.use_vllm and len((args.generation_kwargs or {}).get("suppress_tokens", ())) > MOST_SUPPRESSED,
-            f"vLLM can ban at most {MOST_SUPPRESSED:,} suppress_tokens. List fewer, or pass --use_vllm false.",
-        ),
-        (
-            corrected and args.loss_type == "vespo" and not by_token,
-            "loss_type=vespo needs --vllm_importance_sampling_mode token_truncate or token_mask.",
-        ),
-        (
-            args.overlap_rollouts and not (corrected and by_token and args.vllm_mode == "dedicated"),
-            "overlap_rollouts trains on rollouts that are one update old, drawn on another device. It needs --use_vllm "
-            "true, --vllm_mode dedicated, --vllm_importance_sampling_correction true and a token_ mode for that.",
-        ),
-        (
-            staleness is not None and not (corrected and by_token and args.vllm_mode == "dedicated"),
-            "max_staleness trains on tokens that older weights drew, on another device. It needs --use_vllm true, "
-            "--vllm_mode dedicated, --vllm_importance_sampling_correction true and a token_ mode for that.",
-        ),
-        (
-            staleness is not None and staleness < updates - 1,
+            "temperature, top_p, top_k, min_p, repetition_penalty and max_completion_length."
+        )
+    if args.use_vllm and len((args.generation_kwargs or {}).get("suppress_tokens", ())) > MOST_SUPPRESSED:
+        raise ConfigError(
+            f"vLLM can ban at most {MOST_SUPPRESSED:,} suppress_tokens. List fewer, or pass --use_vllm false."
+        )
+    if corrected and args.loss_type == "vespo" and not by_token:
+        raise ConfigError("loss_type=vespo needs --vllm_importance_sampling_mode token_truncate or token_mask.")
+    if runs_ahead and not (corrected and by_token and args.vllm_mode == "dedicated"):
+        raise ConfigError(
+            f"{'overlap_rollouts' if args.overlap_rollouts else 'max_staleness'} trains on tokens that older weights "
+            "drew, on another device. It needs --use_vllm true, --vllm_mode dedicated, "
+            "--vllm_importance_sampling_correction true and a token_ mode for that."
+        )
+    if staleness is not None and staleness < updates - 1:
+        raise ConfigError(
             f"A rollout gives {updates} updates, so the last is already {updates - 1} behind its weights, over "
             f"max_staleness={staleness}. Use --max_staleness {2 * updates - 1} to keep two rollouts under way, or "
-            "lower steps_per_generation, generation_batch_size or num_iterations.",
-        ),
-        (
-            args.vllm_recompute_after_sync and staleness is None,
-            "vllm_recompute_after_sync has no effect without --max_staleness. Add that, or drop it.",
-        ),
-        (
-            args.vllm_data_parallel_size != 1 and not args.use_vllm,
-            "vllm_data_parallel_size counts vLLM engines. Add --use_vllm true, or drop it.",
-        ),
-        (
-            args.use_vllm and (args.vllm_max_model_length or context) < context,
+            "lower steps_per_generation, generation_batch_size or num_iterations."
+        )
+    if args.vllm_recompute_after_sync and staleness is None:
+        raise ConfigError("vllm_recompute_after_sync has no effect without --max_staleness. Add that, or drop it.")
+    if args.vllm_data_parallel_size != 1 and not args.use_vllm:
+        raise ConfigError("vllm_data_parallel_size counts vLLM engines. Add --use_vllm true, or drop it.")
+    if args.use_vllm and (args.vllm_max_model_length or context) < context:
+        raise ConfigError(
             f"vllm_max_model_length={args.vllm_max_model_length} is under max_prompt_length + max_completion_length = "
-            f"{context}. Drop it, or lower those.",
-        ),
-        (
-            args.use_vllm and not (isinstance(share, int | float) and 0 < share <= 1),
-            f"gpu_memory_utilization={share!r} in vllm_engine_kwargs cannot work: it must be above 0 and at most 1.",
-        ),
-        (
-            not args.use_vllm and not args.ds3_gather_for_generation,
+            f"{context}. Drop it, or lower those."
+        )
+    if args.use_vllm and not (isinstance(share, int | float) and 0 < share <= 1):
+        raise ConfigError(
+            f"gpu_memory_utilization={share!r} in vllm_engine_kwargs cannot work: it must be above 0 and at most 1."
+        )
+    if not args.use_vllm and not args.ds3_gather_for_generation:
+        raise ConfigError(
             "The Transformers engine needs the whole model on each rank. Drop ds3_gather_for_generation=False, or "
-            "pass --use_vllm true.",
-        ),
-        (
-            args.top_entropy_quantile < 1 and args.max_tokens_per_micro_batch,
+            "pass --use_vllm true."
+        )
+    if args.top_entropy_quantile < 1 and args.max_tokens_per_micro_batch:
+        raise ConfigError(
             "top_entropy_quantile ranks the tokens of a micro-batch, so the gradient would depend on "
-            "max_tokens_per_micro_batch. Drop one of the two.",
-        ),
-        (
-            args.kl_reward_coef and not sums_rewards,
+            "max_tokens_per_micro_batch. Drop one of the two."
+        )
+    if args.kl_reward_coef and not sums_rewards:
+        raise ConfigError(
             "kl_reward_coef is taken from the summed reward, so it needs --multi_objective_aggregation "
-            "sum_then_normalize. Or put the KL in the loss, with --beta.",
-        ),
-        (
-            args.advantage_func == "maxrl" and (args.kl_reward_coef or not sums_rewards),
-            "maxrl needs rewards of 0 or more. Drop kl_reward_coef and normalize_then_sum, which give negative ones.",
-        ),
-        (args.curriculum and args.pass_rate_sampling, "curriculum and pass_rate_sampling both pick rows. Drop one."),
-        (
-            args.perception_entropy_coef != type(args).perception_entropy_coef and not args.perception_coef,
-            "perception_entropy_coef has no effect without --perception_coef. Add that, or drop it.",
-        ),
-        (args.curriculum_settings and not args.curriculum, "curriculum_settings needs --curriculum true."),
-    ]
+            "sum_then_normalize. Or put the KL in the loss, with --beta."
+        )
+    if args.advantage_func == "maxrl" and (args.kl_reward_coef or not sums_rewards):
+        raise ConfigError(
+            "maxrl needs rewards of 0 or more. Drop kl_reward_coef and normalize_then_sum, which give negative ones."
+        )
+    if args.curriculum and args.pass_rate_sampling:
+        raise ConfigError("curriculum and pass_rate_sampling both pick rows. Drop one.")
+    if args.perception_entropy_coef != type(args).perception_entropy_coef and not args.perception_coef:
+        raise ConfigError("perception_entropy_coef has no effect without --perception_coef. Add that, or drop it.")
+    if args.curriculum_settings and not args.curriculum:
+        raise ConfigError("curriculum_settings needs --curriculum true.")

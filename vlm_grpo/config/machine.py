@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
+from transformers import TrainingArguments
 from transformers.utils import is_flash_attn_2_available
 
 from vlm_grpo.config.checks import check_checkpointing
@@ -18,7 +18,7 @@ DS_CONFIGS = Path(__file__).parents[1] / "ds_configs"
 
 
 @contextmanager
-def on_this_machine(args: Any) -> Iterator[None]:
+def on_this_machine(args: TrainingArguments) -> Iterator[None]:
     """Wraps `TrainingArguments.__post_init__`, which sets up the devices."""
     with patch_environment(**_fit_flags(args)):
         yield
@@ -26,7 +26,7 @@ def on_this_machine(args: Any) -> Iterator[None]:
     keep_to_one_gpu(args)
 
 
-def _fit_flags(args: Any) -> dict[str, str]:
+def _fit_flags(args: TrainingArguments) -> dict[str, str]:
     """Returns the environment variables that the set-up needs."""
     on_gpu = torch.cuda.is_available() and not args.use_cpu
     args.dataloader_pin_memory = args.dataloader_pin_memory and on_gpu
@@ -60,19 +60,19 @@ def _fit_flags(args: Any) -> dict[str, str]:
     return _deepspeed_through_accelerate(args) if args.deepspeed and not on_gpu else {}
 
 
-def keep_to_one_gpu(args: Any) -> None:
+def keep_to_one_gpu(args: TrainingArguments) -> None:
     """Call after `__post_init__`. A lone process would spread over every GPU that it sees, the engine's included."""
     if args.n_gpu > 1:
         args._n_gpu = 1
         args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
 
 
-def default_attention(args: Any) -> str | None:
+def default_attention(args: TrainingArguments) -> str | None:
     """Without flash attention, Qwen2.5-VL's tower loops over its windows in Python."""
     return "flash_attention_2" if (args.bf16 or args.fp16) and is_flash_attn_2_available() else None
 
 
-def _deepspeed_through_accelerate(args: Any) -> dict[str, str]:
+def _deepspeed_through_accelerate(args: TrainingArguments) -> dict[str, str]:
     """Given `deepspeed`, Transformers ignores `ddp_backend`, and each CPU rank would take itself for the only one."""
     if not isinstance(args.deepspeed, str) or not os.path.isfile(args.deepspeed):
         raise ConfigError("With no GPU, deepspeed must be a file or a shipped config's name.")

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
-from transformers import GradientCheckpointingLayer, TrainerCallback
-from transformers.utils import is_peft_available
+from transformers import GradientCheckpointingLayer, TrainerCallback, TrainingArguments
 from trl.models.utils import add_hooks, remove_hooks
 
 from vlm_grpo.errors import ConfigError
@@ -30,7 +31,7 @@ class LeafModules(TrainerCallback):
         self.models = models
         self._marked: list[tuple[Any, list[nn.Module]]] = []
 
-    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: object, **__: object) -> None:
         for number, engine in enumerate(self.models()):
             if not hasattr(engine, "zero_optimization_stage") or engine.zero_optimization_stage() != 3:
                 continue
@@ -45,7 +46,7 @@ class LeafModules(TrainerCallback):
             if number == 0:
                 _trace_training_passes(engine.optimizer.parameter_offload)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         while self._marked:  # so that a later engine is not built on them
             _mark(*self._marked.pop(), False)
 
@@ -58,12 +59,7 @@ def _new_leaves(model: nn.Module) -> list[nn.Module]:
     """
     from deepspeed.utils import z3_leaf_module
 
-    kinds: tuple[type, ...] = (GradientCheckpointingLayer,)
-    if is_peft_available():
-        from peft.tuners.tuners_utils import BaseTunerLayer
-        from peft.utils import AuxiliaryTrainingWrapper
-
-        kinds += (BaseTunerLayer, AuxiliaryTrainingWrapper)
+    kinds = GradientCheckpointingLayer, BaseTunerLayer, AuxiliaryTrainingWrapper
     return [m for m in model.modules() if (isinstance(m, kinds) or not any(m.children())) and not z3_leaf_module(m)]
 
 
@@ -81,7 +77,7 @@ def _mark(engine: Any, modules: Sequence[nn.Module], as_leaves: bool) -> None:
 def _trace_training_passes(offload: Any) -> None:
     """A pass with no gradient follows the start of a training pass's trace, but must never be recorded as the trace."""
 
-    def after_forward(*_: Any) -> None:
+    def after_forward(*_: object) -> None:
         coordinator = offload.get_param_coordinator()
         if torch.is_grad_enabled():
             return

@@ -27,9 +27,9 @@ class BatchSize:
 
 def largest_batch(run: Run, budget: int | None) -> BatchSize:
     """The one that takes the most memory: with a token budget, that is mostly prompts or mostly completions."""
-    prompt, completion, group = run.lengths.prompt, run.lengths.completion, run.num_generations
+    prompt, completion, group = run.lengths.prompt, run.lengths.completion, run.args.num_generations
     if budget is None or not run.packed:
-        rows = run.copies * run.per_device_train_batch_size
+        rows = run.copies * run.args.per_device_train_batch_size
         if budget is not None:
             rows = min(max(1, budget // (prompt + completion)), run.copies * run.groups_per_update * group)
         prompts = ceil((rows + group - gcd(rows, group)) / group) if run.packed else rows  # rows may start mid-group
@@ -47,12 +47,9 @@ def largest_batch(run: Run, budget: int | None) -> BatchSize:
 
 def update_tokens(run: Run) -> int:
     """The most tokens that a rank has in one update."""
-    prompts = 1 if run.packed else run.num_generations
-    return (
-        run.copies
-        * run.groups_per_update
-        * (prompts * run.lengths.prompt + run.num_generations * run.lengths.completion)
-    )
+    lengths, group = run.lengths, run.args.num_generations
+    prompts = 1 if run.packed else group
+    return run.copies * run.groups_per_update * (prompts * lengths.prompt + group * lengths.completion)
 
 
 def activation_bytes(run: Run, batch: BatchSize) -> float:
@@ -82,7 +79,7 @@ def activation_bytes(run: Run, batch: BatchSize) -> float:
     ]
     # The pixels of this rollout and of the next wait on the host, which on a CPU is the same memory.
     groups = 0 if run.on_gpu else 2 * run.groups_per_rollout
-    waiting_patches = _patches(run, groups, groups * run.num_generations * run.lengths.completion)
+    waiting_patches = _patches(run, groups, groups * run.args.num_generations * run.lengths.completion)
     return max(moments) + waiting_patches * model.pixels_per_patch * 4
 
 

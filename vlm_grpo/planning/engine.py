@@ -11,7 +11,7 @@ from vlm_grpo.engines.hf.engine import MAX_ROWS
 from vlm_grpo.engines.hf.memory import PREFILL_TOKENS
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.planning.model import ModelSize, model_from_config, size_of
-from vlm_grpo.planning.run import GIB, Run, bytes_of
+from vlm_grpo.planning.run import GIB, Run, bytes_of, device_memory
 
 VLLM_BATCH_TOKENS, VLLM_BATCH_ROWS = 16384, 1024  # its defaults on a large GPU; on a small one, a half and a quarter
 LARGE_GPU = 70 * GIB
@@ -44,8 +44,8 @@ class VLLMGpu:
 
     @classmethod
     def of(cls, run: Run) -> "VLLMGpu":
-        layout = run.device_memory, memory_share(run), run.vllm_tensor_parallel_size
-        return cls(run.model, *layout, run.compute_bytes, fp8=bool(run.vllm_quantization))
+        layout = run.device_memory, memory_share(run), run.args.vllm_tensor_parallel_size
+        return cls(run.model, *layout, run.compute_bytes, fp8=bool(run.args.vllm_quantization))
 
     @property
     def weights(self) -> float:
@@ -88,53 +88,49 @@ class VLLMGpu:
         return max(1, bisect_left(range(1, self.default_rows + 1), True, key=lambda n: n * sequence > self.cache(n)))
 
 
-def max_num_seqs(
-    config: PreTrainedConfig, settings: VLLMSettings, dtype: torch.dtype | str, gpu_memory: float | None = None
-) -> int | None:
+def max_num_seqs(config: PreTrainedConfig, settings: VLLMSettings, dtype: torch.dtype | str) -> int | None:
     """The limit on running sequences with which an engine starts. None if vLLM's own will do.
 
     With CUDA graphs, vLLM refuses a hybrid model if that limit is above the number of its cache blocks. A sequence
     takes several blocks, so the limit here holds back no sequence that has room, and allows for a far smaller cache.
-    `dtype` is the policy's, and `gpu_memory` is by default that of this machine's smallest GPU.
+    `dtype` is the policy's.
     """
-    if "linear_attention" not in (getattr(config.get_text_config(), "layer_types", None) or ()):
+    if not settings.on_gpu or "linear_attention" not in (getattr(config.get_text_config(), "layer_types", None) or ()):
         return None
-    if gpu_memory is None:
-        gpus = range(0 if settings.device == "cpu" else torch.cuda.device_count())
-        gpu_memory = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=None)
-    if gpu_memory is None:
-        return None
+    smallest = min(device_memory(torch.device("cuda", number)) for number in range(torch.cuda.device_count()))
     model = size_of(model_from_config(config, settings.trust_remote_code))
     share = settings.engine_kwargs.get(SHARE, settings.memory_share)
     value_bytes = bytes_of(dtype if settings.dtype == "auto" else settings.dtype, config)
-    gpu = VLLMGpu(model, gpu_memory, share, settings.tensor_parallel_size, value_bytes, bool(settings.quantization))
+    gpu = VLLMGpu(model, smallest, share, settings.tensor_parallel_size, value_bytes, bool(settings.quantization))
     return rows if (rows := gpu.most_rows()) < gpu.default_rows else None
 
 
 def engine_memory(run: Run, room: float) -> EngineMemory:
     """`room` is what training leaves on a rank's device between updates."""
-    if not run.use_vllm:  # it decodes as many groups at once as fit
-        most = max(run.groups_per_rollout, run.per_device_eval_batch_size if run.validates else 0)
-        most = min(most, max(1, MAX_ROWS // run.num_generations)) if run.packed else 1
+    if not run.args.use_vllm:  # it decodes as many groups at once as fit
+        validated = 0 if run.args.eval_strategy == "no" else run.args.per_device_eval_batch_size
+        most = max(run.groups_per_rollout, validated)
+        most = min(most, max(1, MAX_ROWS // run.args.num_generations)) if run.packed else 1
         choices = (_transformers(run, groups) for groups in range(most, 1, -1))
         return next((each for each in choices if each.total <= room), _transformers(run, 1))
     return _vllm(run) if run.on_gpu else _vllm_on_cpu(run)
 
 
 def memory_share(run: Run) -> float:
-    share = run.vllm_engine_kwargs.get(SHARE, run.vllm_gpu_memory_utilization)
-    return VLLMSettings(mode=run.vllm_mode, gpu_memory_utilization=share).memory_share
+    share = run.engine_kwargs.get(SHARE, run.args.vllm_gpu_memory_utilization)
+    return VLLMSettings(mode=run.args.vllm_mode, gpu_memory_utilization=share).memory_share
 
 
 def longest_sequence(run: Run, as_flagged: bool = True) -> int:
     """vLLM starts only if its cache holds one sequence at the length limit, however short the data is."""
-    by_limits = run.max_prompt_length + run.lengths.completion if run.max_prompt_length else run.model.context
-    return (as_flagged and run.vllm_max_model_length) or by_limits
+    prompt = run.args.max_prompt_length
+    by_limits = prompt + run.lengths.completion if prompt else run.model.context
+    return (as_flagged and run.args.vllm_max_model_length) or by_limits
 
 
 def _vllm(run: Run) -> EngineMemory:
     gpu, longest, shortfall = VLLMGpu.of(run), longest_sequence(run), None
-    rows = run.vllm_engine_kwargs.get(ROWS) or gpu.most_rows()
+    rows = run.engine_kwargs.get(ROWS) or gpu.most_rows()
     total, cache = gpu.share * gpu.memory, gpu.cache(rows)
     cache_tokens = max(0, int(cache / (gpu.per_token + gpu.state / (run.lengths.prompt + run.lengths.completion))))
     # With prefix caching, a sequence has its states twice as it crosses from one block to the next.
@@ -143,12 +139,12 @@ def _vllm(run: Run) -> EngineMemory:
             f"vLLM's share of {gpu.share:g} is {total / GIB:.1f} GiB. It needs {needed / GIB:.1f} GiB for its weights "
             f"({gpu.weights / GIB:.1f} GiB), its work and one sequence of {longest:,} tokens."
         )
-    elif rows * gpu.block > cache and not run.vllm_engine_kwargs.get("enforce_eager"):
+    elif rows * gpu.block > cache and not run.engine_kwargs.get("enforce_eager"):
         shortfall = (
             f"vllm_engine_kwargs sets {ROWS}={rows}, and vLLM's cache has {cache // gpu.block:.0f} blocks for this "
             f"model's states, which is the most that it accepts. Take {ROWS} out."
         )
-    asleep = (VLLM_PROCESS if run.vllm_enable_sleep_mode else total) if run.colocated else 0
+    asleep = (VLLM_PROCESS if run.args.vllm_enable_sleep_mode else total) if run.colocated else 0
     return EngineMemory(total, cache_tokens, asleep, shortfall)
 
 
@@ -160,7 +156,7 @@ def _vllm_on_cpu(run: Run) -> EngineMemory:
 
 def _transformers(run: Run, groups: int) -> EngineMemory:
     """The policy generates with its own weights, which ZeRO-3 first gathers whole."""
-    model, text, group = run.model, run.model.text, run.num_generations
+    model, text, group = run.model, run.model.text, run.args.num_generations
     prompts = groups if run.packed else group
     cache_tokens = prompts * run.lengths.prompt + groups * group * run.lengths.completion
     cache = cache_tokens * model.attention_layers * text.keys * (4 + run.compute_bytes)  # its keys are in float32

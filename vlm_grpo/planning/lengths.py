@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import TrainingArguments
 
 from vlm_grpo.data import Examples
 from vlm_grpo.data.media_counts import first_of_each_kind
@@ -11,8 +12,11 @@ from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.planning.model import ModelSize
 from vlm_grpo.records import Prompt
+from vlm_grpo.sampling.stream import Stream
+from vlm_grpo.tasks import Mixture
 
 SAMPLED_ROWS = 48
+Rows = Examples | Stream | Mixture
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Lengths:
     completion: int
 
     @classmethod
-    def at_limits(cls, args: Any, model: ModelSize) -> "Lengths":
+    def at_limits(cls, args: TrainingArguments, model: ModelSize) -> "Lengths":
         """With no data to look at, a vision model's prompts may be all images."""
         prompt = args.max_prompt_length or max(1, model.context - args.max_completion_length)
         return cls(prompt, prompt if model.vision else 0, args.max_completion_length)
@@ -35,7 +39,7 @@ class Lengths:
         return cls(longest, max(image_tokens(prompt, family) for prompt in prompts), completion)
 
 
-def longest_prompts(examples: Any, family: Family, skips_faults: bool) -> list[Prompt]:
+def longest_prompts(examples: Rows, family: Family, skips_faults: bool) -> list[Prompt]:
     """Of rows spread over the data set, the longest prompt and the one with the most image tokens."""
     rows = len(examples) if hasattr(examples, "__len__") else 1  # a stream is not read ahead
     kept: list[Prompt] = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from vlm_grpo.planning.activations import BatchSize, activation_bytes, largest_batch, update_tokens
 from vlm_grpo.planning.engine import EngineMemory, VLLMGpu, engine_memory
-from vlm_grpo.planning.run import GIB, Run
+from vlm_grpo.planning.run import GIB, Run, Weights
 
 CUDA_RESERVE = 2.0 * GIB  # what the driver holds back, the CUDA context and NCCL's buffers
 FRAGMENTATION = 0.15  # of the tensors that come and go, lost in the allocator's cache
@@ -71,7 +71,7 @@ class Memory:
 
 def memory_of(run: Run) -> Memory:
     room = ((1 - AUTO_MARGIN) * run.device_memory - CUDA_RESERVE * run.on_gpu - _held(run)) / (1 + FRAGMENTATION)
-    budget, engine = run.max_tokens_per_micro_batch, engine_memory(run, room)
+    budget, engine = run.args.max_tokens_per_micro_batch, engine_memory(run, room)
     if not isinstance(budget, str):
         return _memory_with(run, engine, budget)
 
@@ -82,17 +82,14 @@ def memory_of(run: Run) -> Memory:
         reserve = CUDA_RESERVE + FRAGMENTATION * memory.activations if run.on_gpu else 0
         return memory.training_peak + engine.asleep + reserve
 
-    least, most = (
-        run.copies * (run.lengths.prompt + run.lengths.completion),
-        update_tokens(run),
-    )  # a completion is never split
+    least = run.copies * (run.lengths.prompt + run.lengths.completion)  # a completion is never split
     if need(smallest := memory(least, 0)) > run.device_memory:
         return smallest
     # If even the least leaves no margin, a budget that takes no more memory than the least is still free.
     room = max((1 - AUTO_MARGIN) * run.device_memory, need(smallest))
     # Memory goes first to micro-batches that are large enough, then to sparing layers, then to larger micro-batches.
-    most = most if run.on_gpu else max(least, min(most, CPU_BUDGET))
-    enough = most if run.offloads_weights else min(most, max(GPU_BUDGET, most // run.groups_per_update))
+    most = update_tokens(run) if run.on_gpu else max(least, min(update_tokens(run), CPU_BUDGET))
+    enough = most if run.zero.offloads_weights else min(most, max(GPU_BUDGET, most // run.groups_per_update))
     layers = range(1, run.model.text.depth + 1) if run.on_gpu and run.checkpointed_share == 1 else ()
     spared = bisect_left(layers, True, key=lambda count: need(memory(enough, count)) > room)
     budgets = sorted({least, enough, most, *range((least // BUDGET_STEP + 1) * BUDGET_STEP, most, BUDGET_STEP)})
@@ -105,11 +102,11 @@ def _memory_with(run: Run, engine: EngineMemory, budget: int | None) -> Memory:
     batch = largest_batch(run, budget)
     activations = max(pass_bytes(run, batch) * run.activation_scale, _step(run))
     held = _held(run)
-    sent = 2 * max(run.vllm_bucket_mb * 1e6, run.model.head * run.weight_bytes) if run.use_vllm else 0
-    generating = held + sent + (engine.total if run.colocated or not run.use_vllm else 0)
+    sent = 2 * max(run.args.vllm_bucket_mb * 1e6, run.model.head * run.weight_bytes) if run.args.use_vllm else 0
+    generating = held + sent + (engine.total if run.colocated or not run.args.use_vllm else 0)
     parts = weights, gradients, optimizer, reference, activations
     updating = sum(parts) + engine.asleep
-    lost = FRAGMENTATION * activations, 0 if run.use_vllm else FRAGMENTATION * engine.total
+    lost = FRAGMENTATION * activations, 0 if run.args.use_vllm else FRAGMENTATION * engine.total
     fragmentation = max(updating + lost[0], generating + lost[1]) - max(updating, generating)
     reserve = CUDA_RESERVE + fragmentation if run.on_gpu else 0
     return Memory(*parts, engine, held, generating, reserve, run.device_memory, budget, run.spared_layers, batch)
@@ -117,8 +114,8 @@ def _memory_with(run: Run, engine: EngineMemory, budget: int | None) -> Memory:
 
 def pass_bytes(run: Run, batch: BatchSize) -> float:
     """A micro-batch's activations, with the weights that ZeRO-3 has gathered meanwhile."""
-    model, zero = run.model, run.deepspeed
-    if zero is None or not run.gathers_weights:
+    model, zero = run.model, run.zero
+    if not run.gathers_weights:
         return activation_bytes(run, batch)
     # The output layer and the last layers are kept for the backward pass, more are fetched ahead, and one is copied.
     kept = min(zero.reuse_distance + zero.prefetch, zero.most_live) + model.head + 2 * model.text.parameters
@@ -127,12 +124,12 @@ def pass_bytes(run: Run, batch: BatchSize) -> float:
 
 def _held(run: Run) -> float:
     """Between updates. Only ZeRO-3 keeps its gradients."""
-    return _weights(run) + _optimizer(run) + _reference(run) + (_gradients(run) if run.stage == 3 else 0)
+    return _weights(run) + _optimizer(run) + _reference(run) + (_gradients(run) if run.zero.stage == 3 else 0)
 
 
 def _weights(run: Run) -> float:
     model = run.model
-    if run.offloads_weights:
+    if run.zero.offloads_weights:
         return 0
     frozen: float = model.frozen * run.frozen_bytes
     if run.quantized_bits:  # with a scale for every 64 weights
@@ -141,36 +138,36 @@ def _weights(run: Run) -> float:
 
 
 def _gradients(run: Run) -> float:
-    if run.offloads_optimizer:
+    if run.zero.offloads_optimizer:
         return 0
     copies = 2 if run.deepspeed is None and run.ranks > 1 else 1  # DDP reduces a copy
     return copies * run.model.trainable * run.trainable_bytes / run.shards(2)
 
 
 def _optimizer(run: Run) -> float:
-    return 0 if run.offloads_optimizer else optimizer_state(run) / run.shards(1)
+    return 0 if run.zero.offloads_optimizer else optimizer_state(run) / run.shards(1)
 
 
-def optimizer_state(run: Run) -> float:
+def optimizer_state(weights: Weights) -> float:
     """Over all ranks. DeepSpeed adds a float32 master copy of the weights."""
-    name = run.optim
+    name = weights.args.optim
     moment_bytes = 1 if "8bit" in name else 0.5 if "4bit" in name else 4
     counts = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
     moments = next((count for kind, count in counts.items() if kind in name), 2)
-    return run.model.trainable * (moments * moment_bytes + (4 if run.deepspeed else 0))
+    return weights.model.trainable * (moments * moment_bytes + (4 if weights.deepspeed else 0))
 
 
 def _reference(run: Run) -> float:
     """And the teacher. With LoRA, the reference is the policy without its adapter."""
     reference = run.model.parameters * run.frozen_bytes if run.has_reference and not run.model.adapter else 0
     teacher = run.teacher.parameters * run.compute_bytes if run.teacher else 0
-    return 0 if run.offloads_weights or not reference + teacher else (reference + teacher) / run.shards(3)
+    return 0 if run.zero.offloads_weights or not reference + teacher else (reference + teacher) / run.shards(3)
 
 
 def _step(run: Run) -> float:
     """What the optimiser's step adds. An optimiser that is not fused makes temporary copies of its moments."""
-    model, zero = run.model, run.deepspeed
-    copies = 0 if "fused" in run.optim or "adam" not in run.optim or "bit" in run.optim else 1 if run.on_gpu else 2
+    model, zero, name = run.model, run.deepspeed, run.args.optim
+    copies = 0 if "fused" in name or "adam" not in name or "bit" in name else 1 if run.on_gpu else 2
     if zero is None:  # on a CPU it takes one tensor at a time
         at_once = model.trainable if run.on_gpu else min(model.trainable, max(model.head, model.text.parameters / 3))
         return copies * at_once * run.trainable_bytes
@@ -184,10 +181,10 @@ def _step(run: Run) -> float:
 def host_bytes(run: Run) -> float:
     """What all ranks together move off their GPUs: offloaded state, and the frozen base of a sleeping engine."""
     model, total = run.model, 0.0
-    if run.offloads_optimizer:
+    if run.zero.offloads_optimizer:
         total += optimizer_state(run) + model.trainable * (4 + run.weight_bytes)
-    if run.offloads_weights:
+    if run.zero.offloads_weights:
         total += model.parameters * run.weight_bytes * (2 if run.has_reference and not model.adapter else 1)
-    if run.colocated and run.vllm_enable_sleep_mode and model.frozen:
+    if run.colocated and run.args.vllm_enable_sleep_mode and model.frozen:
         total += VLLMGpu.of(run).weights * run.ranks
     return total

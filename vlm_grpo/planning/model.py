@@ -4,11 +4,11 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedConfig
 from transformers.modeling_utils import set_zero3_state
@@ -19,6 +19,7 @@ from vlm_grpo.families.pretrained import load_config
 from vlm_grpo.packing.mlp import is_swiglu
 
 LORA_RANK = 16  # of the adapter that a plan suggests
+Adapter: TypeAlias = PeftConfig | None
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class ModelSize:
 
 
 def empty_model(
-    name_or_path: str, peft_config: Any = None, trust_remote_code: bool = False, revision: str | None = None
+    name_or_path: str, peft_config: Adapter = None, trust_remote_code: bool = False, revision: str | None = None
 ) -> Any:
     """The model on the meta device, where parameters have shapes and no values."""
     config = load_config(name_or_path, trust_remote_code, revision)
@@ -130,7 +131,7 @@ def empty_model(
         raise ConfigError(f"Cannot build the model {name_or_path!r}: {str(error).splitlines()[0]}{remedy}") from error
 
 
-def model_from_config(config: PreTrainedConfig, trust_remote_code: bool, peft_config: Any = None) -> Any:
+def model_from_config(config: PreTrainedConfig, trust_remote_code: bool, peft_config: Adapter = None) -> Any:
     config = copy.deepcopy(config)  # building a model writes to its config
     auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     architecture = getattr(transformers, (config.architectures or [""])[0], None)
@@ -171,17 +172,15 @@ def size_of(model: Any) -> ModelSize:
     )
 
 
-def _stack(config: Any, modules: Iterable[nn.Module]) -> Stack:
+def _stack(config: PreTrainedConfig, modules: Iterable[nn.Module]) -> Stack:
     """`modules` are all those of that half of the model."""
     layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     depth, width = _first(config, "num_hidden_layers", "depth") or 1, _first(config, "embed_dim", "hidden_size")
     heads = _first(config, "num_attention_heads", "num_heads") or 1
     head_size, key_heads = _first(config, "head_dim") or width // heads, _first(config, "num_key_value_heads") or heads
     dense = _first(config, "intermediate_size") or width * (_first(config, "mlp_ratio") or 4)
-    expert, experts = (
-        _first(config, "moe_intermediate_size") or dense,
-        _first(config, "num_experts", "num_local_experts"),
-    )
+    expert = _first(config, "moe_intermediate_size") or dense
+    experts = _first(config, "num_experts", "num_local_experts")
     routed = _first(config, "num_experts_per_tok", "top_k_experts") if experts else 0
     shared = dense if getattr(config, "enable_moe_block", False) else _first(config, "shared_expert_intermediate_size")
     names = [name for layer in layers[:1] for name, _ in layer.named_parameters()]
@@ -202,7 +201,7 @@ def _stack(config: Any, modules: Iterable[nn.Module]) -> Stack:
     )
 
 
-def _patches_per_token(config: Any, vision: Any) -> int:
+def _patches_per_token(config: PreTrainedConfig, vision: PreTrainedConfig | None) -> int:
     """Each family has its own name for how many patches it merges along a side."""
     if tokens := _first(config, "mm_tokens_per_image"):
         return (_first(vision, "image_size") // _first(vision, "patch_size")) ** 2 // tokens
@@ -210,7 +209,7 @@ def _patches_per_token(config: Any, vision: Any) -> int:
     return (side or round(1 / getattr(config, "downsample_ratio", 1))) ** 2
 
 
-def _delta_nets(config: Any) -> DeltaNets | None:
+def _delta_nets(config: PreTrainedConfig) -> DeltaNets | None:
     layers = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
     heads, key_heads = _first(config, "linear_num_value_heads"), _first(config, "linear_num_key_heads")
     key_size, value_size = _first(config, "linear_key_head_dim"), _first(config, "linear_value_head_dim")

@@ -1,14 +1,15 @@
 """A whole plan, as `vlm-grpo plan` prints it."""
 
-from dataclasses import dataclass, field, replace
+import shlex
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from vlm_grpo.planning import schedule
-from vlm_grpo.planning.disk import checkpoint_bytes, disk_bytes
+from vlm_grpo.planning.disk import checkpoint_bytes, disk_bytes, step_count
 from vlm_grpo.planning.engine import ROWS, SHARE, memory_share
 from vlm_grpo.planning.layouts import Layout
-from vlm_grpo.planning.memory import Memory, host_bytes, memory_of
+from vlm_grpo.planning.memory import host_bytes, memory_of
 from vlm_grpo.planning.run import GIB, Run
 from vlm_grpo.planning.split import Split, fastest_split
 
@@ -16,41 +17,31 @@ FORMAT_VERSION = 1
 USUAL_STALENESS = 4
 
 
-@dataclass
 class Plan:
-    run: Run
-    memory: Memory
-    steps: int | None
-    checkpoint: float  # bytes
-    disk: float | None  # bytes; None if checkpoints pile up for an unknown number of steps
-    assumptions: list[str] = field(default_factory=list)
-    advice: Layout | None = None  # the one that was chosen, or with which a run that is too large, or tight, would fit
-    commands: list[str] = field(default_factory=list)  # that train with its flags
-
-    @classmethod
-    def of(cls, run: Run, args: Any, rows: int | None) -> "Plan":
-        steps = schedule.step_count(run, args, rows)
-        return cls(run, memory_of(run), steps, checkpoint_bytes(run, args), disk_bytes(run, args, steps))
-
-    @property
-    def time(self) -> schedule.StepTime:
-        return schedule.step_time(self.run, self.memory)
+    def __init__(self, run: Run, rows: int | None, advice: Layout | None, assumptions: list[str]) -> None:
+        """`advice` is the layout that was chosen, or one with which a run that is too large, or tight, would fit."""
+        self.run, self.advice, self.assumptions = run, advice, assumptions
+        self.memory, self.steps = memory_of(run), step_count(run.args, rows)
+        self.time = schedule.step_time(run, self.memory)
+        self.checkpoint, self.disk = checkpoint_bytes(run), disk_bytes(run, rows)
+        self.commands: list[str] = []  # that train with the advice
 
     @cached_property
     def split(self) -> dict[str, Any] | None:
         """With rollouts that run ahead, and each rank's batch unchanged. None with no dedicated engine, or no fit."""
         run, usual = self.run, max(USUAL_STALENESS, 2 * self.run.updates_per_rollout - 1)
-        ahead = replace(run, max_staleness=usual if run.max_staleness is None else run.max_staleness)
-        given = Split(run.ranks // run.machines, run.vllm_data_parallel_size)
+        staleness = usual if run.args.max_staleness is None else run.args.max_staleness
+        given = Split(run.ranks // run.machines, run.args.vllm_data_parallel_size)
 
         def speed(split: Split) -> float:
-            other = replace(ahead, ranks=split.ranks * run.machines, vllm_data_parallel_size=split.engines)
+            ahead = run.with_flags(max_staleness=staleness, vllm_data_parallel_size=split.engines)
+            other = replace(ahead, ranks=split.ranks * run.machines)
             memory = memory_of(other)
             return schedule.rows_per_second(other, memory) * (memory.fits if split == given else memory.fits_well)
 
-        if not run.engine_gpus or not speed(best := fastest_split(given, run.vllm_tensor_parallel_size, speed)):
+        if not run.engine_gpus or not speed(best := fastest_split(given, run.args.vllm_tensor_parallel_size, speed)):
             return None
-        found = {"ranks": best.ranks * run.machines, "engines": best.engines, "max_staleness": ahead.max_staleness}
+        found = {"ranks": best.ranks * run.machines, "engines": best.engines, "max_staleness": staleness}
         return found | {"speedup": speed(best) / schedule.rows_per_second(run, self.memory)}
 
     def as_json(self) -> dict[str, Any]:
@@ -85,28 +76,29 @@ class Plan:
 
     def _memory(self) -> list[str]:
         run, memory, batch = self.run, self.memory, self.memory.batch
-        if not run.use_vllm:
+        if not run.args.use_vllm:
             engine = "Transformers, during a rollout only"
         elif run.colocated:
-            engine = "vLLM, " + ("asleep during an update" if run.vllm_enable_sleep_mode else "held all the time")
+            engine = "vLLM, " + ("asleep during an update" if run.args.vllm_enable_sleep_mode else "held all the time")
         else:
             engine = f"vLLM, on {run.engine_gpus * run.machines} more GPU(s); not in the peak"
         rows = [
             ("weights", memory.weights, f"{run.model.parameters:,} parameters"),
             ("gradients", memory.gradients, f"{run.model.trainable:,} parameters are trained"),
-            ("optimiser", memory.optimizer, run.optim),
+            ("optimiser", memory.optimizer, run.args.optim.value),
             ("reference, teacher" if run.teacher else "reference", memory.reference, ""),
             ("activations", memory.activations, f"a micro-batch of {batch.tokens:,} tokens, or the optimiser's step"),
             ("engine", memory.engine.total, engine),
             ("peak", memory.peak, "during a rollout" if memory.peak == memory.generating else "during an update"),
             ("reserve", memory.reserve, "CUDA, NCCL and fragmentation" if run.on_gpu else ""),
         ]
-        sharding = f"ZeRO-{run.stage}" if run.stage else "no sharding"
+        sharding = f"ZeRO-{run.zero.stage}" if run.zero.stage else "no sharding"
         title = f"Memory per {'GPU' if run.on_gpu else 'rank'}, with {run.ranks} rank(s) and {sharding}"
         return [title, *(f"  {name:12}{size / GIB:7.2f} GiB  {note}".rstrip() for name, size, note in rows)]
 
     def _run(self) -> list[str]:
         run, time, split = self.run, self.time, self.split
+        update = f"{run.groups_per_update * run.ranks} prompt(s) × {run.args.num_generations}"
         fastest = split and (
             f"--ranks {split['ranks']} --vllm_data_parallel_size {split['engines']} --max_staleness "
             f"{split['max_staleness']}: about {split['speedup']:.1f}× the rows per second"
@@ -122,7 +114,7 @@ class Plan:
             ("recomputation", spared and f"skipped in {spared} of {run.model.text.depth} layers, with spare memory"),
             ("host memory", host_bytes(run) and f"{host_bytes(run) / GIB:,.1f} GiB, over all ranks"),
             ("checkpoint", f"{self.checkpoint / 1e9:,.1f} GB; {disk}"),
-            ("steps", f"{steps}; each trains on {run.groups_per_update * run.ranks} prompt(s) × {run.num_generations}"),
+            ("steps", f"{steps}; each trains on {update}"),
             ("time per step", f"about {time.total:.1f} s ({parts}){whole}"),
             ("fastest split", fastest),
         ]
@@ -138,15 +130,15 @@ class Plan:
             f"Time: {speed.name}, with completions of half the limit on average, and no time for rewards, validation "
             "or saving. It can be wrong by a factor of two or more.",
         ]
-        if run.use_vllm and run.on_gpu:
+        if run.args.use_vllm and run.on_gpu:
             lines.insert(2, f"vLLM takes {memory_share(run):g} of a GPU.")
-        if run.use_vllm and (others := sorted(run.vllm_engine_kwargs.keys() - {SHARE, ROWS})):
+        if run.args.use_vllm and (others := sorted(run.engine_kwargs.keys() - {SHARE, ROWS})):
             lines.append(f"These vllm_engine_kwargs do not change vLLM's memory: {', '.join(others)}.")
-        if run.use_vllm and run.model.adapter and run.why_merged:
+        if run.args.use_vllm and run.model.adapter and run.why_merged:
             lines.append(f"Each sync merges the adapter and sends the whole model, because {run.why_merged}.")
         if run.tool_images:
             lines.append("Completions are all images from tools. For text tools, pass --max_tool_images 0.")
-        if self.advice and self.advice.run.offloads_weights and not run.offloads_weights:
+        if self.advice and self.advice.run.zero.offloads_weights and not run.zero.offloads_weights:
             host = host_bytes(self.advice.run)
             lines.append(f"The host has {host / GIB:,.0f} GiB of memory free, for zero3_offload.")
         if run.on_gpu and run.machines > 1:
@@ -161,7 +153,7 @@ class Plan:
             heading = "With these flags it has more room:" if self.memory.fits else "It fits with:"
             heading = "This is the fastest layout that fits. Its flags:" if advice.run is self.run else heading
             run, seconds = advice.run, schedule.step_time(advice.run, advice.memory).total
-            lines += [heading, f"  {str(advice) or 'none beyond those given'}"]
+            lines += [heading, f"  {shlex.join(advice.words) or 'none beyond those given'}"]
             lines += [f"A step of {run.groups_per_update * run.ranks} prompt(s) then takes about {seconds:.1f} s."]
             lines += ["To train with them, run:", *(f"  {command}" for command in self.commands)]
         elif not self.memory.fits:

@@ -1,8 +1,7 @@
-"""How many steps a run has, and how long one takes."""
+"""How long a step takes."""
 
 from dataclasses import dataclass
 from math import ceil
-from typing import Any
 
 from vlm_grpo.planning.engine import VLLMGpu
 from vlm_grpo.planning.memory import Memory
@@ -47,11 +46,11 @@ class StepTime:
 
 
 def step_time(run: Run, memory: Memory) -> StepTime:
-    speed, model = GPU if run.on_gpu else CPU, run.model
+    speed, model, args = GPU if run.on_gpu else CPU, run.model, run.args
     rate = speed.operations / (FLOAT32_SLOWDOWN if run.on_gpu and run.compute_bytes == 4 else 1)
-    written = run.num_generations * run.lengths.completion * MEAN_COMPLETION
+    written = args.num_generations * run.lengths.completion * MEAN_COMPLETION
     tower, prompt, completions = _forward(model, run, written)
-    copies = 1 if run.packed else run.num_generations
+    copies = 1 if run.packed else args.num_generations
     recomputed = run.checkpointed_share - memory.spared_layers / model.text.depth
     passes = 3 * run.copies * (1 - RECOMPUTATION * (1 - recomputed))  # the policy's
     passes += run.has_reference + (1 - 1 / run.updates_per_rollout)  # the reference's and the old
@@ -62,21 +61,21 @@ def step_time(run: Run, memory: Memory) -> StepTime:
     training = run.groups_per_update * work / rate
     if run.gathers_weights:  # for each pass of each micro-batch
         batches = ceil(run.groups_per_update * (copies * run.lengths.prompt + written) / memory.batch.tokens)
-        link = min(LINK_RATE, HOST_RATE * run.ranks) if run.offloads_weights else LINK_RATE
+        link = min(LINK_RATE, HOST_RATE * run.ranks) if run.zero.offloads_weights else LINK_RATE
         training += batches * passes * model.parameters * run.weight_bytes / link
-    if run.offloads_optimizer:
+    if run.zero.offloads_optimizer:
         training += model.trainable / run.ranks / OFFLOAD_RATE
 
     # Dedicated engines serve their machine's ranks. Decoding reads the weights once per step, the cache once per token.
-    devices = run.vllm_tensor_parallel_size if run.use_vllm else 1
-    served = run.ranks / run.machines / run.vllm_data_parallel_size if run.engine_gpus else devices
+    devices = args.vllm_tensor_parallel_size if args.use_vllm else 1
+    served = run.ranks / run.machines / args.vllm_data_parallel_size if run.engine_gpus else devices
     groups = run.groups_per_rollout * served
     waves = groups * (run.lengths.prompt + written) / max(1, memory.engine.cache_tokens)
     # The longest completion reaches the limit. Rollouts that run side by side share their steps.
-    rollouts = 1 if run.max_staleness is None else max(1, (run.max_staleness + 1) // run.updates_per_rollout)
+    rollouts = 1 if args.max_staleness is None else max(1, (args.max_staleness + 1) // run.updates_per_rollout)
     steps = run.lengths.completion * max(1 / rollouts, waves * MEAN_COMPLETION)
-    weights = VLLMGpu.of(run).weights if run.use_vllm else model.parameters * run.compute_bytes
-    latency = max(weights / speed.bandwidth, 0 if run.use_vllm else PYTHON_PER_LAYER * model.text.depth)
+    weights = VLLMGpu.of(run).weights if args.use_vllm else model.parameters * run.compute_bytes
+    latency = max(weights / speed.bandwidth, 0 if args.use_vllm else PYTHON_PER_LAYER * model.text.depth)
     latency += LINK_PER_LAYER * model.text.depth * (devices > 1)
     context = run.lengths.prompt + run.lengths.completion * MEAN_COMPLETION / 2
     per_token = model.cache_per_token(run.compute_bytes) * max(1, devices / model.text.key_heads)  # heads may repeat
@@ -88,10 +87,10 @@ def step_time(run: Run, memory: Memory) -> StepTime:
         summed = groups * (run.lengths.prompt + written) * 2 * model.text.depth * model.text.width * run.compute_bytes
         generation += 2 * summed / LINK_RATE
     sent = model.parameters if run.why_merged else model.adapter
-    sync = sent * run.compute_bytes / SYNC_RATE if run.use_vllm else 0
-    if run.colocated and run.vllm_enable_sleep_mode and model.frozen:  # its weights sleep on the host
+    sync = sent * run.compute_bytes / SYNC_RATE if args.use_vllm else 0
+    if run.colocated and args.vllm_enable_sleep_mode and model.frozen:  # its weights sleep on the host
         sync += 2 * weights / HOST_RATE
-    overlapped = run.overlap_rollouts if run.max_staleness is None else rollouts > 1
+    overlapped = args.overlap_rollouts if args.max_staleness is None else rollouts > 1
     return StepTime(generation / run.updates_per_rollout, sync / run.updates_per_rollout, training, overlapped)
 
 
@@ -104,13 +103,3 @@ def _forward(model: ModelSize, run: Run, written: float) -> tuple[float, float, 
 
 def rows_per_second(run: Run, memory: Memory) -> float:
     return run.ranks * run.groups_per_update / step_time(run, memory).total
-
-
-def step_count(run: Run, args: Any, rows: int | None) -> int | None:
-    """None if it depends on a data set that is not known."""
-    if args.max_steps > 0:
-        return args.max_steps
-    if rows is None:
-        return None
-    rollouts = max(1, rows // (run.groups_per_rollout * run.ranks))
-    return ceil(args.num_train_epochs * rollouts * run.updates_per_rollout)

@@ -1,13 +1,12 @@
 """How to divide a machine's GPUs between ranks and dedicated engines, by estimated or measured speeds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 WORTH_A_CHANGE = 1.2  # either kind of speed is rough
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """Of one machine."""
 
     ranks: int

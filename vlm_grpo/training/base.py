@@ -106,7 +106,7 @@ class ResumableTrainer(Trainer):
         identity = identify(self.model, self.args, facts, given, self._given_weights, checkpoint, self.ranks)
         has_adapter = checkpoint and "ref" in getattr(self.model, "peft_config", ()) and (checkpoint / "ref").is_dir()
         is_saved = getattr(self.args, "sync_ref_model", False) or bool(has_adapter and not self.is_deepspeed_enabled)
-        self.checkpoints.begin(checkpoint, identity, Path(self.model.config.name_or_path), is_saved)
+        self.checkpoints.begin(checkpoint, identity, self.model, is_saved)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> Any:
         """Between two updates, one rank's bad row or failed callback is raised on all, so that they can save."""

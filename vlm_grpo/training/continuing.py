@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
+from transformers import TrainingArguments
 from trl import ModelConfig, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
@@ -45,7 +46,7 @@ def adapter_flags(given: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
-def continued_adapter(model: ModelConfig, args: Any) -> Any:
+def continued_adapter(model: ModelConfig, args: TrainingArguments) -> PeftModel:
     """Its base is loaded as TRL loads a model that it is given by name."""
     folder, loading = model.model_name_or_path, dict(args.model_init_kwargs or {})
     base, loading["revision"] = base_of(folder, loading.get("revision"))

@@ -14,12 +14,10 @@ from vlm_grpo.checkpoints.identity import Identity
 from vlm_grpo.config.defaults import Saved, choose_for_model
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.lora_targets import ALL, with_targets
 from vlm_grpo.planning.memory import memory_of
-from vlm_grpo.planning.model import empty_model, model_from_config
-from vlm_grpo.planning.run import bits_of
-from vlm_grpo.training.fitting import planned_run
+from vlm_grpo.planning.model import empty_model
+from vlm_grpo.training.fitting import intended_run
 
 
 def saved_settings(args: Any) -> Saved:
@@ -43,23 +41,19 @@ def completed_adapter(model: Any, peft_config: Any, args: Any) -> Any:
         return replace(
             peft_config, **{name: saved.get(f"lora_{name}") for name in ("target_modules", "target_parameters")}
         )
-    return with_targets(peft_config, _shapes_of(model, args))
+    revision = (args.model_init_kwargs or {}).get("revision")
+    shapes = empty_model(model, None, args.trust_remote_code, revision) if isinstance(model, str) else model
+    return with_targets(peft_config, shapes)
 
 
 def choose_for_run(model: Any, peft_config: Any, quantization: Any, args: VLMGRPOConfig, ranks: Ranks) -> Saved:
     """What the trainer was given decides all but the validation flags. Returns the saved settings."""
-    saved, parameters = saved_settings(args), inf
-    with suppress(ConfigError):  # loading it will say what is wrong
-        shapes = _shapes_of(model, args)
-        parameters = sum(getattr(weight, "ds_numel", weight.numel()) for weight in shapes.parameters())
-        parameters *= 2 if bits_of(getattr(shapes.config, "quantization_config", None)) == 4 else 1  # two in a byte
+    saved, first = saved_settings(args), intended_run(model, peft_config, quantization, args, ranks)
+    parameters = first.model.parameters if first else inf
 
     def fits() -> bool:
-        if parameters == inf:
-            return True
-        planned = model_from_config(shapes.config, args.trust_remote_code, peft_config) if peft_config else shapes
-        known = {"quantized_bits": bits_of(quantization)} if quantization else {}
-        return all(ranks.gather(memory_of(planned_run(planned, args, ranks.local_size, **known)).fits))
+        run = intended_run(model, peft_config, quantization, args, ranks)
+        return all(ranks.gather(run is None or memory_of(run).fits))
 
     choose_for_model(args, parameters, peft_config is not None or hasattr(model, "peft_config"), saved, fits)
     return saved
@@ -78,8 +72,3 @@ def adapter_of(model: ModelConfig, args: Any) -> Any:
     if peft_config := get_peft_config(model):
         peft_config.revision = (args.model_init_kwargs or {}).get("revision")  # so the adapter names its exact base
     return completed_adapter(model.model_name_or_path, peft_config, args)
-
-
-def _shapes_of(model: Any, args: Any) -> Any:
-    revision = (args.model_init_kwargs or {}).get("revision")
-    return empty_model(model, None, args.trust_remote_code, revision) if isinstance(model, str) else model

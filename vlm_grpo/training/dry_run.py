@@ -1,9 +1,8 @@
 """The plan of a run from its flags, for devices that this machine need not have."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +19,19 @@ from vlm_grpo.data.prompts import PromptFlags
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.flags import flags_of
-from vlm_grpo.planning.layouts import Flags, Layout, fastest
+from vlm_grpo.planning.layouts import Layout, fastest, remedy
 from vlm_grpo.planning.lengths import Lengths, longest_prompts
-from vlm_grpo.planning.memory import memory_of
 from vlm_grpo.planning.model import empty_model, size_of
 from vlm_grpo.planning.plan import Plan
-from vlm_grpo.planning.remedies import remedy
-from vlm_grpo.planning.run import GIB, Run, Zero
+from vlm_grpo.planning.run import GIB, Run, Zero, device_memory
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.training.defaults import adapter_of, choose_dtype
-from vlm_grpo.training.fitting import accepts, check_engine, device_memory
 
 DEFAULT_GPU_GB = 80
 ONE_CPU = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None, "deepspeed": None, "ddp_backend": None}
 MORE_GPUS = (2, 4, 8, 16, 32, 64)
 USUAL_GPUS = 8  # of one machine
+Flags = dict[str, Any]
 
 
 @dataclass
@@ -51,16 +48,10 @@ class DryConfig(VLMGRPOConfig):
         if given["bf16"] and given["fp16"]:
             raise ConfigError("bf16 and fp16 are both set. Drop one of them.")
         self.on_gpu, self.zero = not given["use_cpu"], _zero(given["deepspeed"])
-        for name, value in ONE_CPU.items():
-            setattr(self, name, value)
+        self.__dict__.update(ONE_CPU)
         super().__post_init__()
         self.fp16 = given["fp16"]
         self.bf16 = self.on_gpu and not given["fp16"] if given["bf16"] is None else given["bf16"]
-        check_engine(self)
-
-    @classmethod
-    def of(cls, values: Flags) -> "DryConfig":
-        return cls(**{flag.name: values[flag.name] for flag in fields(cls) if flag.name in values})
 
     @property
     def world_size(self) -> int:
@@ -77,74 +68,74 @@ def dry_run(model: ModelConfig, data: DataArguments, values: Flags) -> Plan:
     choose_dtype(model, args)
     empty = empty_model(model.model_name_or_path, adapter_of(model, args), **source)
     memory, about_device = _device(args)
-    known: dict[str, Any] = {"device_memory": memory, "on_gpu": args.on_gpu, "deepspeed": args.zero}
-    known |= {"quantized_bits": 4 if model.load_in_4bit else 8} if model.load_in_4bit or model.load_in_8bit else {}
+    bits = {"quantized_bits": 4 if model.load_in_4bit else 8} if model.load_in_4bit or model.load_in_8bit else {}
 
-    def fits() -> bool:
-        run = Run.of(args, empty, machines=args.machines, **known)
-        return memory_of(_advised(run, args, values)[0] if args.gpus else run).fits
+    def planned() -> Run:
+        """With the flags that have been chosen so far."""
+        run = Run.of(args, empty, machines=args.machines, device_memory=memory, deepspeed=args.zero, **bits)
+        return replace(run, on_gpu=args.on_gpu, has_delta_kernel=args.on_gpu)  # launch/install.sh brings that
 
-    choose_for_model(args, size_of(empty).parameters, bool(model.use_peft), {}, fits)
+    parameters = size_of(empty).parameters
+    choose_for_model(args, parameters, bool(model.use_peft), {}, lambda: _shown(planned(), values).memory.fits)
     lengths, rows, about_data = _read_data(model.model_name_or_path, source, data, values.get("tasks"), args)
     held_out = 0 if data.eval_dataset_name else int(held_out_size(args, rows or 0))
     choose_validation(args, rows, held_out or len(data.eval_dataset_name), {})
-    rows = rows and rows - held_out
-    run = Run.of(args, empty, machines=args.machines, **known | ({"lengths": lengths} if lengths else {}))
+    run, assumptions = replace(planned(), lengths=lengths) if lengths else planned(), [about_device, about_data]
     if run.engine_fault:
         raise ConfigError(run.engine_fault)
-    run, advice = _advised(run, args, values)
-    plan = Plan.of(run, args, rows)
-    plan.advice, plan.assumptions = advice, [about_device, about_data]
     if run.deepspeed is None and run.ranks > 1 and not args.gpus:
-        plan.assumptions.append("Nothing is sharded. For launch/accelerate_zero3.yaml, pass --deepspeed zero3.")
-    return plan
+        assumptions.append("Nothing is sharded. For launch/accelerate_zero3.yaml, pass --deepspeed zero3.")
+    shown = _shown(run, values)
+    return Plan(shown.run, rows and rows - held_out, _advice(run, shown, values), assumptions)
 
 
 def _first_config(values: Flags) -> DryConfig:
     """With `--gpus`, for any number of ranks that the batch's flags allow."""
     for ranks in range(values.get("gpus") or 1, 1, -1):
         with suppress(ConfigError):
-            return DryConfig.of({"ranks": ranks} | values)
-    return DryConfig.of(values)
+            return flags_of(DryConfig, {"ranks": ranks} | values)
+    return flags_of(DryConfig, values)
 
 
-def _advised(run: Run, args: DryConfig, values: Flags) -> tuple[Run, Layout | None]:
-    """The run to show, which `--gpus` lays out anew, and the flags to print with it."""
-
-    def allowed(flags: Flags) -> bool:
-        is_ruled_out = args.gpus and flags.get("use_vllm") and values.get("use_vllm") is False
-        return not is_ruled_out and accepts(args, flags)
-
-    given = Layout(run, run.engine_gpus)
-    starts = list(_rank_counts(given, values, args.gpus or run.gpus, run.machines)) if run.on_gpu else [given]
-    if args.gpus:
-        starts = [start for start in starts if values.get("ranks") in (None, start.run.ranks)]
-        if not (chosen := fastest(starts, allowed)):
-            raise ConfigError(
-                f"These flags cannot work with gpus={args.gpus}. Lower --ranks or drop it. max_staleness and "
-                "overlap_rollouts need a GPU on each machine for a dedicated engine: drop them, or use more GPUs."
-            )
-        return chosen.run, chosen if chosen.memory.fits_well else remedy(starts, allowed)
-    if given.memory.fits_well:
-        return run, None
-    advice = remedy(starts, allowed)
-    if given.memory.fits:
-        return run, advice if advice and advice.memory.fits_well else None
-    for gpus in (count for count in MORE_GPUS if count > run.gpus and run.on_gpu):
-        machines = max(run.machines, gpus // USUAL_GPUS)
-        advice = advice or remedy(list(_rank_counts(given, values, gpus, machines)), allowed)
-    return run, advice
+def _shown(run: Run, values: Flags) -> Layout:
+    """The run as it was given, or as `--gpus` lays it out anew."""
+    if not (gpus := values.get("gpus")):
+        return Layout(run, run.engine_gpus)
+    if chosen := fastest(_starts(run, values, gpus, run.machines)):
+        return chosen
+    raise ConfigError(
+        f"These flags cannot work with gpus={gpus}. Lower --ranks or drop it. max_staleness and overlap_rollouts need "
+        "a GPU on each machine for a dedicated engine: drop them, or use more GPUs."
+    )
 
 
-def _rank_counts(given: Layout, values: Flags, gpus: int, machines: int) -> Iterator[Layout]:
-    """A start for each number of ranks that the batch's flags allow. Dedicated engines get the other GPUs."""
+def _advice(run: Run, shown: Layout, values: Flags) -> Layout | None:
+    """The flags to print with the plan. Only without `--gpus` may they ask for more GPUs."""
+    gpus = values.get("gpus")
+    if shown.memory.fits_well:
+        return shown if gpus else None
+    advice = remedy(_starts(run, values, gpus or run.gpus, run.machines) if run.on_gpu else [shown])
+    if gpus:
+        return advice
+    if shown.memory.fits:
+        return advice if advice and advice.memory.fits_well else None
+    for more in (count for count in MORE_GPUS if count > run.gpus and run.on_gpu):
+        advice = advice or remedy(_starts(run, values, more, max(run.machines, more // USUAL_GPUS)))
+    return advice
+
+
+def _starts(run: Run, values: Flags, gpus: int, machines: int) -> list[Layout]:
+    """A layout for each number of ranks that the flags allow. Dedicated engines get the other GPUs."""
+    kept, starts = values if values.get("gpus") else {}, []
+    fixed = frozenset(["use_vllm"] if kept.get("use_vllm") is False else [])
     for own in range(gpus // machines, 0, -1):
+        place = {"ranks": own * machines, "machines": machines}
         with suppress(ConfigError):
-            args = DryConfig.of(values | {"ranks": own * machines})
-            choose_batch(args, is_small=given.run.model.parameters < SMALL)
+            args = flags_of(DryConfig, values | place)
+            choose_batch(args, is_small=run.model.parameters < SMALL)
             batch = {name: getattr(args, name) for name in ("per_device_train_batch_size", "steps_per_generation")}
-            start = given.changed(batch, ranks=own * machines, machines=machines)
-            yield replace(start, engine_gpus=gpus // machines - own)
+            starts.append(Layout(run.with_flags(**batch), gpus // machines - own, fixed=fixed).changed(place, **place))
+    return [start for start in starts if kept.get("ranks") in (None, start.run.ranks)]
 
 
 def _check_devices(args: DryConfig) -> None:
@@ -201,12 +192,12 @@ def _device(args: DryConfig) -> tuple[float, str]:
     return DEFAULT_GPU_GB * GIB, f"Each GPU has {DEFAULT_GPU_GB} GiB. For another size, pass --gpu_memory_gb."
 
 
-def _zero(setting: Any) -> Zero | None:
+def _zero(setting: str | dict[str, Any] | None) -> Zero | None:
     if not setting or setting == "none":
         return None
     try:
-        is_file = isinstance(setting, str)
-        return Zero.of(json.loads(Path(deepspeed_config(setting)).read_bytes()) if is_file else setting)
+        config = json.loads(Path(deepspeed_config(setting)).read_bytes()) if isinstance(setting, str) else setting
+        return Zero.of(config)
     except ConfigError:
         raise
     except (OSError, ValueError, TypeError, AttributeError, OverflowError) as error:

@@ -2,103 +2,76 @@
 
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from copy import copy
-from dataclasses import dataclass, replace
-from functools import partial
-from importlib.util import find_spec
+from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 from accelerate import Accelerator
+from torch import nn
 from transformers import GradientCheckpointingLayer, TrainerCallback
 
-from vlm_grpo.config.checks import check_before_parent, check_config
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.engines.vllm.settings import check_settings
 from vlm_grpo.errors import ConfigError, TrainingError
-from vlm_grpo.families import Family
 from vlm_grpo.grpo.passes import Passes
-from vlm_grpo.planning.activations import update_tokens
-from vlm_grpo.planning.disk import check_disk
+from vlm_grpo.planning.activations import largest_batch, update_tokens
 from vlm_grpo.planning.engine import VLLMGpu
-from vlm_grpo.planning.layouts import Flags, Layout
-from vlm_grpo.planning.lengths import Lengths, longest_prompts
-from vlm_grpo.planning.memory import Memory, memory_of, pass_bytes
-from vlm_grpo.planning.model import empty_model, model_from_config
-from vlm_grpo.planning.remedies import remedy
-from vlm_grpo.planning.run import GIB, Run, Zero, bits_of
-from vlm_grpo.planning.schedule import step_count
+from vlm_grpo.planning.layouts import Layout, remedy
+from vlm_grpo.planning.lengths import Lengths, Rows, longest_prompts
+from vlm_grpo.planning.memory import memory_of, pass_bytes
+from vlm_grpo.planning.model import Adapter, empty_model, model_from_config
+from vlm_grpo.planning.run import GIB, Run, bits_of
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Prompt
-from vlm_grpo.training.engines import vllm_settings
 from vlm_grpo.training.rehearsal import made_up_groups, rehearse
 
 LEAST_RESERVE = 1.0 * GIB  # on a GPU, no run gets by with less for CUDA and its activations
 REHEARSING_DEVICES = ("cuda",)  # elsewhere it would take as long as an update, and a lack of memory kills the process
-PLACING_FLAGS = {"ranks", "vllm_mode", "vllm_tensor_parallel_size", "vllm_data_parallel_size"}  # vllm_device fixes them
 
 logger = logging.getLogger(__name__)
 
 
-def device_memory(device: torch.device, local_ranks: int = 1) -> float:
-    """The total and not what is free, so that a resumed run chooses the same budget."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total / local_ranks
-
-
-def planned_run(model: Any, args: VLMGRPOConfig, local_ranks: int = 1, **known: Any) -> Run:
-    """On this process's device. `known` overrides fields of `Run`."""
-    plugin = args.deepspeed_plugin
-    found = {
-        "device_memory": device_memory(args.device, local_ranks),
-        "machines": max(1, args.world_size // local_ranks),
-        "on_gpu": args.device.type == "cuda",
-        "has_delta_kernel": args.device.type == "cuda" and find_spec("fla") is not None,
-        "deepspeed": plugin and Zero.of(plugin.deepspeed_config),
-    }
-    return Run.of(args, model, **found | known)
+def intended_run(model: Any, adapter: Adapter, quantization: Any, args: VLMGRPOConfig, ranks: Ranks) -> Run | None:
+    """From what the trainer was given, with no weight read. None if the model cannot be built: loading says why."""
+    loading = (args.model_init_kwargs or {}) if isinstance(model, str) else {}
+    bits = bits_of(quantization or loading.get("quantization_config"))
+    known = {"quantized_bits": bits} if bits else {}
+    try:
+        if isinstance(model, str):
+            model = empty_model(model, adapter, args.trust_remote_code, loading.get("revision"))
+        elif adapter:
+            known["loaded_bytes"] = model.dtype.itemsize
+            model = model_from_config(model.config, args.trust_remote_code, adapter)
+    except ValueError:
+        return None
+    return Run.of(args, model, ranks.local_size, **known)
 
 
 def refuse_what_cannot_fit(
-    model: Any, args: VLMGRPOConfig, ranks: Ranks, peft_config: Any, quantization: Any, own_optimizer: bool
+    model: Any, args: VLMGRPOConfig, ranks: Ranks, adapter: Adapter, quantization: Any, own_optimizer: bool
 ) -> None:
-    """`model` is what the trainer was given. If it is a name, no weight has been read yet."""
-    loading = (args.model_init_kwargs or {}) if isinstance(model, str) else {}
-    known: dict[str, Any] = {}
+    has_device_map = isinstance(model, str) and (args.model_init_kwargs or {}).get("device_map")
+    is_spread = has_device_map or len(getattr(model, "hf_device_map", ())) > 1
     with ranks.together():
-        if loading.get("device_map") or len(getattr(model, "hf_device_map", ())) > 1:
-            return
-        try:
-            if isinstance(model, str):
-                model = empty_model(model, peft_config, args.trust_remote_code, loading.get("revision"))
-            elif peft_config:
-                known["loaded_bytes"] = model.dtype.itemsize
-                model = model_from_config(model.config, args.trust_remote_code, peft_config)
-        except (ConfigError, ValueError):  # loading it will say what is wrong
-            return
-        if bits := bits_of(quantization or loading.get("quantization_config")):
-            known["quantized_bits"] = bits
-        run = planned_run(model, args, ranks.local_size, **known)
-        uses_adam = run.optim.startswith("adamw") and not own_optimizer  # another optimiser may hold far less
-        if obstacle := _obstacle(run if uses_adam else replace(run, optim="sgd")):
-            raise ConfigError(f"This run cannot fit in memory. {obstacle} {_advice(run, args)}")
+        if not is_spread and (run := intended_run(model, adapter, quantization, args, ranks)):
+            uses_adam = args.optim.startswith("adamw") and not own_optimizer  # another optimiser may hold far less
+            if obstacle := _obstacle(run if uses_adam else run.with_flags(optim="sgd")):
+                raise ConfigError(f"This run cannot fit in memory. {obstacle} {_advice(run)}")
 
 
 def _obstacle(run: Run) -> str | None:
     """Only what is certain, whatever the lengths turn out to be."""
     model = run.model if run.deepspeed else run.model.with_frozen_tower()  # on text rows, it gets no gradient
-    memory = memory_of(replace(run, model=model, max_tokens_per_micro_batch=None))
+    memory = memory_of(replace(run, model=model).with_flags(max_tokens_per_micro_batch=None))
     engine = memory.engine.total if run.colocated and run.on_gpu else 0
     if engine and engine < (weights := VLLMGpu.of(run).weights):
         return f"vLLM's share is {engine / GIB:.1f} GiB, and its weights are {weights / GIB:.1f} GiB."
     held = memory.resident
-    if engine and run.vllm_enable_sleep_mode:
+    if engine and run.args.vllm_enable_sleep_mode:
         held, engine = (memory.between_updates, engine) if memory.between_updates + engine > held else (held, 0)
     room = run.device_memory - LEAST_RESERVE if run.on_gpu else run.device_memory + psutil.swap_memory().total
     if held + engine <= room:
@@ -110,70 +83,41 @@ def _obstacle(run: Run) -> str | None:
     )
 
 
-def _advice(run: Run, args: VLMGRPOConfig) -> str:
-    advice = remedy([Layout(run, run.engine_gpus)], partial(accepts, args))
+def _advice(run: Run) -> str:
+    advice = remedy([Layout(run, run.engine_gpus)])
     if advice is None or not advice.flags:
         lines = ["Use more GPUs, larger GPUs or a smaller model."]
     else:
-        lines = [f"It fits with: {advice}", *(f"That needs: {command}" for command in advice.installs)]
+        lines = [f"It fits with: {shlex.join(advice.words)}", *(f"That needs: {line}" for line in advice.installs)]
         if "deepspeed" in advice.flags and "LOCAL_RANK" not in os.environ:
             lines.append("Start it with `torchrun --nproc_per_node 1 -m vlm_grpo` in place of `vlm-grpo`.")
     launch = f" --ranks {run.ranks}" if run.ranks > 1 else ""  # what the launcher decided, `plan` must be told
-    if run.stage > 1:
-        launch += f" --deepspeed zero{run.stage}{'_offload' if run.offloads_weights else ''}"
+    if run.zero.stage > 1:
+        launch += f" --deepspeed zero{run.zero.stage}{'_offload' if run.zero.offloads_weights else ''}"
     return "\n".join([*lines, f"`vlm-grpo plan{launch}` with the same flags shows the parts."])
 
 
-def check_engine(args: VLMGRPOConfig) -> None:
-    if args.use_vllm:
-        check_settings(vllm_settings(args))
-
-
-def accepts(args: VLMGRPOConfig, flags: Flags) -> bool:
-    """Whether the run's checks pass with these flags too. A config is not built again, which would set up devices."""
-    if args.vllm_device is not None and flags.keys() & PLACING_FLAGS:
-        return False
-    changed = copy(args)
-    changed.__dict__.update(flags, generation_batch_size=None)  # which follows from the ranks
-    with suppress(ConfigError):
-        check_before_parent(changed)
-        check_config(changed)
-        check_engine(changed)
-        return True
-    return False
-
-
-@dataclass(kw_only=True, eq=False)
 class Fitting(TrainerCallback):
-    """Building it checks the disk and sets the token budget. Every rank must build it."""
+    """Building it sets the token budget. Every rank must build it."""
 
-    args: VLMGRPOConfig
-    ranks: Ranks
-    passes: Passes
-    accelerator: Accelerator
-    family: Family
-    examples: Any
-    model: Any
-    wrapped_model: Callable[[], Any]  # as the Trainer has wrapped it, once training has begun
-
-    def __post_init__(self) -> None:
-        smallest = min(self.ranks.gather(device_memory(self.args.device, self.ranks.local_size)))
+    def __init__(
+        self, model: Any, wrapped: Callable[[], nn.Module], passes: Passes, accelerator: Accelerator, rows: Rows
+    ) -> None:
+        """`wrapped` gives the model as the Trainer has wrapped it, once training has begun."""
+        self.wrapped, self.passes, self.accelerator = wrapped, passes, accelerator
+        self.ranks, self.family, args = passes.ranks, passes.family, passes.args
         has_tools = self.family.template.with_tools is not None  # from the flags, or from the trainer's arguments
-        tool_images = has_tools and self.family.has_tower and self.args.max_tool_images > 0
-        known: dict[str, Any] = {"device_memory": smallest, "packed": self.passes.packed, "tool_images": tool_images}
-        self.run = planned_run(self.model, self.args, self.ranks.local_size, **known)
-        with self.ranks.together():  # before an earlier run is overwritten
-            if self.ranks.is_main:
-                rows = len(self.examples) if hasattr(self.examples, "__len__") else None
-                check_disk(self.run, self.args, step_count(self.run, self.args, rows))
-        self.rehearses = self.args.device.type in REHEARSING_DEVICES
-        self.is_auto = self.args.max_tokens_per_micro_batch == "auto"
+        tool_images = has_tools and self.family.has_tower and args.max_tool_images > 0
+        run = Run.of(args, model, self.ranks.local_size, packed=passes.packed, tool_images=tool_images)
+        self.run = replace(run, device_memory=min(self.ranks.gather(run.device_memory)))
+        self.rehearses = args.device.type in REHEARSING_DEVICES
+        self.is_auto = args.max_tokens_per_micro_batch == "auto"
         self.prompt: Prompt | None = None
         if self.rehearses or self.is_auto or not memory_of(self.run).fits_well:
-            self._look_at_data()
-        self._adopt(memory_of(self.run))
+            self._look_at_data(rows)
+        self._plan()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         if self.rehearses and self.prompt:
             self._rehearse(self.prompt)
             self.rehearses = False
@@ -184,27 +128,26 @@ class Fitting(TrainerCallback):
         if self.ranks.is_main and not self.memory.fits_well:
             logger.warning(
                 "Memory is tight if every completion reaches max_completion_length. By the estimate: "
-                f"{self.memory.verdict} {_advice(self.run, self.args)}"
+                f"{self.memory.verdict} {_advice(self.run)}"
             )
 
-    def _look_at_data(self) -> None:
+    def _look_at_data(self, rows: Rows) -> None:
         """Faulty rows are left to the run, which reports them when it comes to them."""
         with self.ranks.together(), random_state_kept():  # a data set's transform may draw random numbers
-            prompts = longest_prompts(self.examples, self.family, skips_faults=True)
-        limit = self.args.max_completion_length
+            prompts = longest_prompts(rows, self.family, skips_faults=True)
         # A data set's transform may give each rank other prompts, and all ranks must act alike.
-        found = self.ranks.gather(Lengths.of(prompts, self.family, limit) if prompts else None)
+        found = self.ranks.gather(Lengths.of(prompts, self.family, self.run.lengths.completion) if prompts else None)
         if found[0] and all(found):
             self.run = replace(self.run, lengths=found[0])
             self.prompt = max(prompts, key=lambda prompt: memory_of(self._run_on(prompt)).activations)
 
     def _run_on(self, prompt: Prompt) -> Run:
-        return replace(self.run, lengths=Lengths.of([prompt], self.family, self.args.max_completion_length))
+        return replace(self.run, lengths=Lengths.of([prompt], self.family, self.run.lengths.completion))
 
-    def _adopt(self, memory: Memory) -> None:
-        self.memory = memory
+    def _plan(self) -> None:
+        self.memory = memory_of(self.run)
         if self.is_auto:
-            self.passes.token_budget = memory.budget
+            self.passes.token_budget = self.memory.budget
 
     def _spare(self, count: int) -> None:
         """Recompute all but the last layers, whose activations are the first to be freed."""
@@ -221,25 +164,26 @@ class Fitting(TrainerCallback):
         for share in (0.5, 1) if self.memory.spared_layers else (1,):
             scale = max(scale, self._measure(prompt, int(share * self.memory.spared_layers)))
             self.run = replace(self.run, activation_scale=max(1.0, scale))
-            self._adopt(memory_of(self.run))
-        rehearsed = replace(self.run, tool_images=False, max_tokens_per_micro_batch=self.memory.budget)
-        measured = memory_of(replace(rehearsed, spared_layers=self.memory.spared_layers, activation_scale=scale))
+            self._plan()
+        rehearsed = self.run.with_flags(max_tokens_per_micro_batch=self.memory.budget)
+        spared = self.memory.spared_layers
+        measured = memory_of(replace(rehearsed, tool_images=False, spared_layers=spared, activation_scale=scale))
         if (need := measured.training_peak + measured.engine.asleep + LEAST_RESERVE) > measured.device:
             raise ConfigError(
                 "This run would run out of memory on long completions. Its largest micro-batch, as measured, with the "
                 f"optimiser and the engine, takes {need / GIB:.1f} of {measured.device / GIB:.1f} GiB. "
-                + _advice(self.run, self.args)
+                + _advice(self.run)
             )
 
     def _measure(self, prompt: Prompt, spared: int) -> float:
         """The memory of the largest micro-batch, over the plan's estimate of it."""
         self._spare(spared)
-        run = replace(self._run_on(prompt), max_tokens_per_micro_batch=self.memory.budget, spared_layers=spared)
-        batch = memory_of(run).batch
+        run = replace(self._run_on(prompt), spared_layers=spared)
+        batch = largest_batch(run, self.memory.budget)
         groups = made_up_groups(batch, prompt, self.family.tokenizer.eos_token_id, run.packed)
         accumulates = batch.tokens < update_tokens(run)
         try:
-            rise = peak_rise(lambda: rehearse(self.wrapped_model(), groups, self.passes, self.accelerator, accumulates))
+            rise = peak_rise(lambda: rehearse(self.wrapped(), groups, self.passes, self.accelerator, accumulates))
         except torch.OutOfMemoryError as error:
             least = run.lengths.prompt + run.lengths.completion
             smaller = f"Pass --max_tokens_per_micro_batch {max(least, batch.tokens // 2)}"
@@ -248,7 +192,9 @@ class Fitting(TrainerCallback):
                 f"{smaller if batch.tokens > least else 'Lower --max_completion_length or --max_pixels'}, and check "
                 f"that no other program uses the GPU. PyTorch said: {str(error).splitlines()[0]}"
             ) from error
-        gradients = 0 if run.stage == 3 else self.memory.gradients / (2 if not run.deepspeed and run.ranks > 1 else 1)
+        gradients = (
+            0 if run.zero.stage == 3 else self.memory.gradients / (2 if not run.deepspeed and run.ranks > 1 else 1)
+        )
         planned = pass_bytes(replace(run, tool_images=False), batch)  # the made-up completions are text
         return max(self.ranks.gather((rise - gradients) / planned))
 

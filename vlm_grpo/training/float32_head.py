@@ -1,10 +1,12 @@
 """`cast_lm_head_to_fp32` for a tied head, whose embeddings TRL finds only in a text model with no adapter."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from peft import PeftConfig
 from torch import Tensor, nn
+from trl import GRPOConfig
 from trl.trainer import grpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
@@ -14,20 +16,17 @@ from vlm_grpo.training.overrides import overridden
 
 
 @contextmanager
-def tied_float32_head(model: Any, args: Any, peft_config: Any) -> Iterator[None]:
+def tied_float32_head(model: Any, args: GRPOConfig, peft_config: PeftConfig | None) -> Iterator[None]:
     """Around `GRPOTrainer.__init__`. The logits are computed in float32, from weights that keep their dtype."""
-    if args.cast_lm_head_to_fp32 and _is_out_of_trls_reach(model, args, peft_config):
-        with overridden(args, cast_lm_head_to_fp32=False), overridden(grpo_trainer, add_fused_lm_head=_add_head):
-            yield
-    else:
+    with ExitStack() as stack:
+        if args.cast_lm_head_to_fp32:
+            revision = (args.model_init_kwargs or {}).get("revision")
+            config = load_config(model, args.trust_remote_code, revision) if isinstance(model, str) else model.config
+            is_nested = hasattr(config, "vision_config") or peft_config is not None or hasattr(model, "peft_config")
+            if is_nested and getattr(config, "tie_word_embeddings", False):
+                stack.enter_context(overridden(args, cast_lm_head_to_fp32=False))
+                stack.enter_context(overridden(grpo_trainer, add_fused_lm_head=_add_head))
         yield
-
-
-def _is_out_of_trls_reach(model: Any, args: Any, peft_config: Any) -> bool:
-    revision = (args.model_init_kwargs or {}).get("revision")
-    config = load_config(model, args.trust_remote_code, revision) if isinstance(model, str) else model.config
-    is_nested = hasattr(config, "vision_config") or peft_config is not None or hasattr(model, "peft_config")
-    return is_nested and getattr(config, "tie_word_embeddings", False)
 
 
 def _add_head(model: Any, **options: Any) -> None:

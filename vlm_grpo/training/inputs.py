@@ -8,7 +8,7 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig, get_quantization_config
 
-from vlm_grpo.checkpoints.comparison import check_before_loading
+from vlm_grpo.checkpoints.keeper import check_before_loading
 from vlm_grpo.data import DataArguments, Examples, PromptStyle, drop_bad_rows, load_eval_sets, load_train_set
 from vlm_grpo.data.media_counts import first_of_each_kind
 from vlm_grpo.data.screening import drop_rows

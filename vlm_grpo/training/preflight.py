@@ -1,15 +1,13 @@
-"""Faults of the installation, found before the model is loaded, and settings that would waste the run."""
+"""Faults of the installation, found before the model is loaded."""
 
-import logging
 import os
 import re
 import shutil
 from importlib import metadata
-from typing import Any
 
 import transformers
 from packaging.specifiers import SpecifierSet
-from transformers import integrations
+from transformers import TrainingArguments, integrations
 from transformers.modeling_flash_attention_utils import FLASH_ATTENTION_COMPATIBILITY_MATRIX
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.trainer_optimizer import _BITSANDBYTES_OPTIMIZERS
@@ -18,26 +16,11 @@ from transformers.utils import is_bitsandbytes_available, is_kernels_available
 from vlm_grpo.errors import ConfigError
 
 TRANSFORMERS = ">=5.19,<5.20"  # as in setup.cfg
-TRACKERS = {  # the package to install, and Transformers' name for its check
-    "azure_ml": ("azureml-sdk", "azureml"),
-    "clearml": ("clearml", "clearml"),
-    "codecarbon": ("codecarbon", "codecarbon"),
-    "comet_ml": ("comet_ml", "comet"),
-    "dagshub": ("dagshub mlflow", "dagshub"),
-    "dvclive": ("dvclive", "dvclive"),
-    "flyte": ("flytekit", "flytekit"),
-    "mlflow": ("mlflow", "mlflow"),
-    "neptune": ("neptune", "neptune"),
-    "swanlab": ("swanlab", "swanlab"),
-    "tensorboard": ("tensorboard", "tensorboard"),
-    "trackio": ("trackio", "trackio"),
-    "wandb": ("wandb", "wandb"),
-}
-
-logger = logging.getLogger(__name__)
+TRACKER_CHECKS = {"azure_ml": "azureml", "comet_ml": "comet", "flyte": "flytekit"}  # Transformers' other names for them
+TRACKER_PACKAGES = {"azure_ml": "azureml-sdk", "dagshub": "dagshub mlflow", "flyte": "flytekit"}
 
 
-def preflight(args: Any, attention: Any = None) -> None:
+def preflight(args: TrainingArguments, attention: str | dict[str, str] | None = None) -> None:
     """For `train` and `sft`. `attention` is the `attn_implementation` with which the model will be loaded."""
     _check_transformers(transformers.__version__)
     if args.max_steps <= 0 and args.num_train_epochs <= 0:
@@ -59,7 +42,7 @@ def check_bitsandbytes(user: str) -> None:
         raise ConfigError(f"{user} needs a package that is not installed. Run: pip install bitsandbytes")
 
 
-def check_wandb_login(args: Any) -> None:
+def check_wandb_login(args: TrainingArguments) -> None:
     """For the commands only: a program may still log in, or open its own run, after it has built the trainer."""
     if "wandb" not in args.report_to or args.process_index != 0:
         return
@@ -88,13 +71,12 @@ def _check_tracker(name: str) -> None:
     if name not in integrations.INTEGRATION_TO_CALLBACK:
         known = ", ".join(sorted(integrations.INTEGRATION_TO_CALLBACK))
         raise ConfigError(f"report_to={name!r} is not a tracker. Use none, or one of: {known}.")
-    if name in TRACKERS:
-        package, check = TRACKERS[name]
-        if not getattr(integrations.integration_utils, f"is_{check}_available")():
-            raise ConfigError(
-                f"report_to={name} needs a package that is not installed. Run: pip install {package}. Or pass "
-                "--report_to none: the run log and the report need no tracker."
-            )
+    is_installed = getattr(integrations.integration_utils, f"is_{TRACKER_CHECKS.get(name, name)}_available", None)
+    if is_installed and not is_installed():
+        raise ConfigError(
+            f"report_to={name} needs a package that is not installed. Run: pip install "
+            f"{TRACKER_PACKAGES.get(name, name)}. Or pass --report_to none: the run log and the report need no tracker."
+        )
 
 
 def _check_attention(name: str | None, on_gpu: bool) -> None:
@@ -119,9 +101,8 @@ def _check_attention(name: str | None, on_gpu: bool) -> None:
 
 def _check_compiler() -> None:
     """Triton builds a small C module when it first runs, and the output layer's kernel is written in Triton."""
-    if any(metadata.distributions(name="triton")) and not (
-        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    ):
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if any(metadata.distributions(name="triton")) and not has_compiler:
         raise ConfigError(
             "Triton needs a C compiler on a GPU, and there is none. Install gcc and Python's headers (on Ubuntu: "
             "apt install gcc python3-dev), or set CC."

@@ -1,7 +1,6 @@
 """A run's largest micro-batch, run once before the first rollout so that a lack of memory shows at once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +37,9 @@ def rehearse(
     with_deepspeed = accelerator.state.deepspeed_plugin is not None
     was_training = model.training
     model.train()
-    if accumulates and not with_deepspeed:
+    if with_deepspeed:
+        model.set_gradient_accumulation_boundary(False)
+    elif accumulates:
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.grad = torch.zeros_like(weight)
     with random_state_kept():  # dropout draws random numbers
@@ -47,19 +48,10 @@ def rehearse(
         with overridden(passes, merges=False, copies=1):  # the made-up completions are equal, and fill the budget
             batches = passes.micro_batches(groups)
         for batch in batches:
-            with _without_reduction(model, accelerator), passes.scores(model, passes.policy, batch) as scores:
+            unreduced = nullcontext() if with_deepspeed else accelerator.no_sync(model)
+            with unreduced, passes.scores(model, passes.policy, batch) as scores:
                 loss = scores.logps.sum() * 0
                 model.backward(loss) if with_deepspeed else loss.backward()
     if not with_deepspeed:  # which adds the first update's gradients to these zeros
         model.zero_grad()
     model.train(was_training)
-
-
-@contextmanager
-def _without_reduction(model: Any, accelerator: Accelerator) -> Iterator[None]:
-    if accelerator.state.deepspeed_plugin is not None:
-        model.set_gradient_accumulation_boundary(False)
-        yield
-    else:
-        with accelerator.no_sync(model):
-            yield

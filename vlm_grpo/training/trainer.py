@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 from trl import GRPOTrainer
 
-from vlm_grpo.checkpoints.digests import code_digest
-from vlm_grpo.checkpoints.flags import code_setting
+from vlm_grpo.checkpoints.digests import code_digest, code_setting
 from vlm_grpo.checkpoints.progress import load_progress, save_progress
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.machine import default_attention
@@ -171,16 +170,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         )
         self.add_callback(self.validator)
         self.add_callback(PatienceCallback(args))
-        self.fitting = Fitting(
-            args=args,
-            ranks=ranks,
-            passes=self.passes,
-            accelerator=self.accelerator,
-            family=family,
-            examples=self.tasks.rows,
-            model=self.model,
-            wrapped_model=lambda: self.model_wrapped,
-        )
+        self.fitting = Fitting(self.model, lambda: self.model_wrapped, self.passes, self.accelerator, self.tasks.rows)
         self.add_callback(self.fitting)
 
     def _build_step(self, feed: PromptFeed) -> Step:

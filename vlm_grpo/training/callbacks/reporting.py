@@ -15,7 +15,7 @@ from transformers.integrations import WandbCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import CallbackHandler
 
-from vlm_grpo.checkpoints.flags import code_setting
+from vlm_grpo.checkpoints.digests import code_setting
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.errors import DataError, VLMGRPOError
 from vlm_grpo.evaluation.metrics import RowResult
