@@ -17,8 +17,7 @@ from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, columns_foun
 from vlm_grpo.data.layouts.golds import as_text
 from vlm_grpo.data.layouts.layout import Layout
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults
-from vlm_grpo.data.layouts.unread import refuse_unread_options
+from vlm_grpo.data.layouts.row_checks import backslash_faults, check_limits, content_faults, refuse_unread_options
 from vlm_grpo.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
 from vlm_grpo.data.meanings import evidence
 from vlm_grpo.data.rows import LayoutError, RawRow, Row, batches, blamed_on, is_canonical
@@ -101,7 +100,7 @@ def _first_rows(rows: Iterator[RawRow]) -> tuple[list[RawRow], tuple[str, ...]]:
     return first, tuple(dict.fromkeys(column for raw in first for column in raw.values))
 
 
-def _weigh(value: object, depth: int = 4) -> int:
+def _weigh(value: object, depth: int = 6) -> int:
     """Roughly the bytes that a parsed value takes."""
     if isinstance(value, str | bytes):
         return len(value)
@@ -159,7 +158,7 @@ def _read_row(raw: RawRow, layout: Layout, origin: str, needs_gold: bool) -> Rea
         return ReadRow(Row(), origin, str(error))
     except RecursionError:  # a list that is written out in a cell
         return ReadRow(Row(), origin, f"it {ROW_TOO_DEEP}")
-    if (size := _weigh(vars(row), depth=5)) > MAX_ROW_BYTES:
+    if (size := _weigh(raw.values)) > MAX_ROW_BYTES:
         return ReadRow(Row(), origin, f"it {ROW_TOO_LARGE}")
     faults = content_faults(row, needs_gold) + backslash_faults(raw.values, find_roles(tuple(raw.values), layout.flags))
     return ReadRow(row, origin, " Also, ".join(faults) or None, size)

@@ -18,7 +18,7 @@ from vlm_grpo.data.layouts.grounding import with_objects
 from vlm_grpo.data.layouts.media_columns import frame_rate, read_images, read_videos
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.refs import find_file, looks_like_video, read_refs, read_video_ref, read_video_refs
-from vlm_grpo.data.layouts.unread import IMAGE, VIDEO, refuse_audio, refuse_cut_columns
+from vlm_grpo.data.layouts.row_checks import IMAGE, VIDEO, refuse_audio, refuse_cut_columns
 from vlm_grpo.data.rows import CANONICAL, OPTIONAL, ORIGIN, LayoutError, Row, is_canonical
 from vlm_grpo.errors import DataError
 
