@@ -24,6 +24,7 @@ from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.function import FunctionEngine
 from vlm_grpo.engines.hf.sampler import Draw, Row, Sampler
+from vlm_grpo.packing import cpu_linear
 
 ON_GPU = torch.cuda.is_available()
 
@@ -47,6 +48,7 @@ class Contestant:
     keywords: dict[str, Any] = {}  # further arguments of the trainer
 
     def __init__(self, model: str, work: Workload, stock: bool, micro_batch: int | None = None, **flags: Any) -> None:
+        cpu_linear.IS_FASTER = False  # both sides get the same matrix products, so that a ratio shows the method
         self.work, self.stock, self.watch = work, stock, Stopwatch()
         self.folder = tempfile.TemporaryDirectory()
         rows, self.prompt_ids = self.rows(model, work)

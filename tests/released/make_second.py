@@ -41,7 +41,8 @@ def main(folder: Path) -> None:
     flags = {name: f"{FLAGS} {own} --output_dir {name}".split() for name, own in RUNS.items()}
     for name in RUNS:
         assert command(["train", *flags[name]]) == 0
-        os.rename(f"{name}/checkpoint-4/model.safetensors", f"{name}_at_step_4.safetensors")
+        step = 2 if name == "stale" else 4  # with max_staleness, the rows under way are sampled again
+        os.rename(f"{name}/checkpoint-{step}/model.safetensors", f"{name}_at_step_{step}.safetensors")
         for path in Path(name).iterdir():
             if path.name not in ("checkpoint-1", "run.jsonl", "run_samples"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.released.test_stored_files import questions
 from tests.training.fixtures import assert_close
 from vlm_grpo import VLMGRPOConfig
 from vlm_grpo.cli import main
@@ -25,16 +26,18 @@ def copy(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", FLAGS)
-def test_a_checkpoint_with_unused_and_in_flight_rollouts_resumes_to_the_same_gradients(copy, run):
+@pytest.mark.parametrize(("run", "step"), [("overlap", 4), ("stale", 2)])
+def test_a_checkpoint_with_unused_and_in_flight_rollouts_resumes_to_the_same_gradients(copy, run, step):
     assert main(["train", *FLAGS[run], "--resume_from_checkpoint", "auto"]) == 0
     start = load_file(f"{run}/checkpoint-1/model.safetensors")
 
     def moved(file):
-        """Under plain SGD, the sum of the three gradients, each times its rate."""
+        """Under plain SGD, the sum of the gradients, each times its rate."""
         return {name: weight - start[name] for name, weight in load_file(file).items()}
 
-    assert_close([moved(f"{run}/checkpoint-4/model.safetensors")], [moved(f"{run}_at_step_4.safetensors")], 1e-3)
+    found, wanted = moved(f"{run}/checkpoint-{step}/model.safetensors"), moved(f"{run}_at_step_{step}.safetensors")
+    assert_close([found], [wanted], 1e-3)
+    assert questions(run, 3) == questions(FILES / run, 3) != []
     assert [event.step for event in read_events(run) if event.kind == "metrics"] == [1, 2, 3, 4]
 
 

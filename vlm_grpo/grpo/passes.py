@@ -17,6 +17,7 @@ from vlm_grpo.grpo.batches import MicroBatch, Trajectories, equal_sets, shape_of
 from vlm_grpo.grpo.meter import Meter
 from vlm_grpo.packing import budget
 from vlm_grpo.packing.attention import ragged_sdpa
+from vlm_grpo.packing.cpu_linear import fast_cpu_linear
 from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import TokenScores, packed_scores, padded_scores
@@ -77,7 +78,7 @@ class Passes:
         if not has_target or (batch.needs_tower and not spans_with_images(computed)):
             pieces.append(Piece(self._fillers[batch.needs_tower], [[self.family.tokenizer.eos_token_id]]))
         run, options = packed_scores if self.packed else padded_scores, self._sampled_from(computed) | options
-        with self._attention(bare), run(model, bare, self.family, pieces, **options) as scores:
+        with self._kernels(bare), run(model, bare, self.family, pieces, **options) as scores:
             yield scores.at(batch.sources().to(scores.logps.device) if computed else slice(0))
 
     def without_gradient(
@@ -104,12 +105,15 @@ class Passes:
         spans = lacking_features(spans_with_images(groups))
         if self.reuses_features and any(self.ranks.gather(bool(spans))):
             tower = unsharded(self.family.tower(self.policy))
-            with self.meter.stage("policy"), self.autocast(), tower, self._attention(self.policy):
+            with self.meter.stage("policy"), self.autocast(), tower, self._kernels(self.policy):
                 cache_features(self.policy, self.family, spans)
 
     @contextmanager
-    def _attention(self, bare: Any) -> Iterator[None]:
-        with ragged_sdpa(), segmented_tower(bare, self.family) if self.args.share_prompt else nullcontext():
+    def _kernels(self, bare: Any) -> Iterator[None]:
+        args = self.args
+        tower = segmented_tower(bare, self.family) if args.share_prompt else nullcontext()
+        linear = nullcontext() if args.bf16 or args.fp16 or args.deepspeed_plugin else fast_cpu_linear(bare)
+        with ragged_sdpa(), tower, linear:
             yield
 
     def _plan(self, shapes: Sequence[budget.GroupLengths], at_least: int) -> list[budget.Selection]:

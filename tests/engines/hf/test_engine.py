@@ -11,6 +11,7 @@ from vlm_grpo.engines.hf.engine import TransformersEngine, generate_plainly
 from vlm_grpo.engines.hf.sampler import Row, Sampler
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.families.layers import Layer
+from vlm_grpo.packing import features
 from vlm_grpo.records import Example, Sampling
 
 SEEDS = [1, 2, 3, 4]
@@ -40,6 +41,25 @@ def test_the_shared_cache_draws_what_generate_draws(tiny_model, kind, frozen, mo
     assert_same(TransformersEngine(model, family, frozen_tower=frozen).sample(prompts, sampling, SEEDS), wanted)
     assert {completion.truncated for group in wanted for completion in group} == {True, False}
     assert bool(prompts[0].cache) == (frozen and kind != "text")
+
+
+@pytest.mark.parametrize(("room", "second_calls"), [(2**20, 0), (0, 1)])
+def test_a_frozen_encoder_reads_a_picture_once_while_there_is_room(tiny_model, monkeypatch, room, second_calls):
+    monkeypatch.setattr(features, "MEMORY_BYTES", room)
+    model, family, _, sampling = setup(tiny_model(), "qwen2_vl")
+    engine, calls = TransformersEngine(model, family, frozen_tower=True), []
+    family.tower(model)[0].register_forward_hook(lambda *_: calls.append(1))
+
+    def encoder_calls(seed):
+        picture = replace(tiny.mixed_examples(True)[0], images=[tiny.noise_image(seed, (56, 56))])
+        wanted = generate_plainly(model, family, [family.encode(picture)], sampling, [1])
+        calls.clear()
+        assert_same(engine.sample([family.encode(picture)], sampling, [1]), wanted)
+        return len(calls)
+
+    assert [encoder_calls(0), encoder_calls(0), encoder_calls(1)] == [1, second_calls, 1]
+    engine.close()
+    assert encoder_calls(0) == 1
 
 
 def test_a_completion_does_not_depend_on_the_rest_of_the_batch(tiny_model):

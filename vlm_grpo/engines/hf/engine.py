@@ -17,6 +17,7 @@ from vlm_grpo.engines.hf.sampler import Row, Sampler
 from vlm_grpo.families import Family
 from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.packing.cpu_linear import fast_cpu_linear
+from vlm_grpo.packing.features import FeatureMemory
 from vlm_grpo.packing.tower import segmented_tower
 from vlm_grpo.records import Completion, Continued, Group, Prompt, Sampling
 
@@ -31,6 +32,7 @@ class TransformersEngine(LocalEngine):
         self.model, self.family, self.frozen_tower = model, family, frozen_tower
         self.shared = share_prompt and not family.why_not_packable()
         self.episodes: EpisodeDecoder | None = None
+        self.features = FeatureMemory()
 
     def poll(self) -> dict[Ticket, Group]:
         """Plain prompts are sampled to their end. Turns of episodes go on for a few steps, so that others can join."""
@@ -51,7 +53,7 @@ class TransformersEngine(LocalEngine):
             self.episodes.release(prompt)
 
     def close(self) -> None:
-        self.jobs, self.episodes = {}, None
+        self.jobs, self.episodes, self.features = {}, None, FeatureMemory()
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Group]:
         jobs = [Job(prompt, sampling, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
@@ -65,6 +67,8 @@ class TransformersEngine(LocalEngine):
 
     def _decode(self, jobs: Sequence[Job]) -> list[list[Completion]]:
         batch, prefixes = Batch(self.model, self.family), [prefix_of(job.prompt, CachedState()) for job in jobs]
+        if self.frozen_tower:
+            self.features.cache_features(self.model, self.family, [span for job in jobs for span in job.prompt.spans])
         read(self.model, self.family, prefixes, self.frozen_tower)
         batch.join([(place, job, prefixes[place].memory, CachedState()) for place, job in enumerate(jobs)])
         ended: dict[tuple[int, int], Completion] = {}
