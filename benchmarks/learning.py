@@ -41,7 +41,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "dppo_twice": {"loss_func": "dppo", "num_iterations": 2},
     "pass_rate": {"pass_rate_sampling": True},
 }
-BOTH_TRAINERS = {
+BOTH_TRAINERS: dict[str, Any] = {
     "max_completion_length": ANSWER_TOKENS,
     "lr_scheduler_type": "constant",
     "gradient_checkpointing": False,

@@ -47,5 +47,5 @@ def _digest(span: Span) -> bytes:
     digest = hashlib.sha256()
     for name, values in span.vision.items():
         digest.update(f"{name} {values.shape}".encode())
-        digest.update(values.flatten().view(torch.uint8).numpy())
+        digest.update(values.flatten().view(torch.uint8).numpy().data)
     return digest.digest()
