@@ -88,12 +88,10 @@ class Runs(TrainerCallback):
     def trainer(self, task: str, seed: int, output: str, rewards: str = "accuracy", **flags: Any) -> VLMGRPOTrainer:
         gc.collect()
         group = flags.get("num_generations", 8)
-        own = {"per_device_train_batch_size": PROMPTS * group, "max_steps": MOST_UPDATES, "eval_steps": INTERVAL}
+        own: dict[str, Any] = {"per_device_train_batch_size": PROMPTS * group, "max_steps": MOST_UPDATES}
         own |= {"question_template": TEMPLATE, "max_pixels": SIDE**2, "freeze_vision_tower": True, "seed": seed}
-        args = VLMGRPOConfig(output, **BOTH_TRAINERS | own | {"max_idle_rollouts": 0} | flags)
-        held_out = (
-            self.rows(task, "validation", 0) if args.eval_strategy != "no" or "eval_strategy" in args.chosen else None
-        )
+        args = VLMGRPOConfig(output, **BOTH_TRAINERS | own | {"max_idle_rollouts": 0, "eval_steps": INTERVAL} | flags)
+        held_out = None if flags.get("eval_strategy") == "no" else self.rows(task, "validation", 0)
         return VLMGRPOTrainer(self.model, [rewards], args, self.rows(task, "train", seed), held_out)
 
     def curve(self, name: str, task: str, seed: int, target: float = math.inf, **flags: Any) -> list[Point]:

@@ -60,8 +60,9 @@ def test_a_signal_handler_can_cut_a_reward_short(func):
 @pytest.mark.slow
 def test_a_reward_that_cannot_be_interrupted_ends_the_process_and_shows_where():
     script = """
-from vlm_grpo.rewards import RewardFlags, Scorer, deadline
-deadline.PATIENCE = 0.2
+from vlm_grpo import alarms
+from vlm_grpo.rewards import RewardFlags, Scorer
+alarms.PATIENCE = 0.2
 def stuck(**_): return sum(range(10**15))
 Scorer([stuck], flags=RewardFlags(reward_deadline=0.1)).score_rows([{}], ["Row 0"])
 """

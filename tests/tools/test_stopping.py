@@ -14,7 +14,9 @@ from tests.evaluation.parrot import parrot
 from tests.launching import ROOT, flags, launch, write_held_out, write_rows
 from tests.tools.scripted import call
 from vlm_grpo.cli import main
+from vlm_grpo.grpo.rollouts import RolloutQueue
 from vlm_grpo.tools import workers
+from vlm_grpo.tools.environments import ToolError
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +78,23 @@ def test_the_last_step_is_saved(tmp_path, monkeypatch, capsys, method, how, vali
     assert [path.name for path in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-1"]
 
 
-@pytest.mark.parametrize(("method", "validates"), [("reset", False)])
+def test_a_second_failure_in_the_rollout_ahead_does_not_prevent_the_save(tmp_path, monkeypatch):
+    def settle(queue):
+        if (tmp_path / "failed").exists():
+            raise ToolError("gone too")
+
+    def fail(self, method):
+        if method == "reset" and (tmp_path / "mark").exists():
+            (tmp_path / "failed").touch()
+            raise ConnectionError
+
+    monkeypatch.setenv("TROUBLE", json.dumps(["", "", str(tmp_path / "mark")]))
+    monkeypatch.setattr(RolloutQueue, "settle", settle)
+    monkeypatch.setattr(Troubled, "_maybe_fail", fail)
+    assert main(command(tmp_path, False)) == 1 and (tmp_path / "out/checkpoint-1").is_dir()
+
+
+@pytest.mark.parametrize(("method", "validates"), [("reset", False), ("get_reward", True)])
 def test_two_ranks_save_when_one_ranks_environment_fails(tmp_path, method, validates):
     trouble = {"TROUBLE": json.dumps([method, "connection", str(tmp_path / "mark")])}
     with launch(["-m", "vlm_grpo", *command(tmp_path, validates)], tmp_path / "log", env=trouble) as run:
@@ -87,6 +105,7 @@ def test_two_ranks_save_when_one_ranks_environment_fails(tmp_path, method, valid
 FROZEN = """
 import asyncio, contextlib, re, sys, threading, time
 from vlm_grpo import alarms
+from vlm_grpo.rewards.deadline import deadline
 from vlm_grpo.tools import workers
 alarms.PATIENCE, workers.TICK = 1.5, 0.1
 
@@ -94,6 +113,11 @@ def backtracks():
     re.match(r"(a+)+$", "a" * 40 + "b")
 
 async def backtracks_async():
+    backtracks()
+
+def after_a_reward():
+    with deadline(100):
+        pass
     backtracks()
 
 async def main(tool):
@@ -107,7 +131,7 @@ asyncio.run(main(eval(sys.argv[1])))
 
 
 def test_only_a_call_that_keeps_the_gil_ends_the_process_and_its_stack_is_shown():
-    frozen, healthy = ["backtracks", "backtracks_async", "late"], ["waits", "int"]
+    frozen, healthy = ["backtracks", "backtracks_async", "late", "after_a_reward"], ["waits", "int"]
     start = {"cwd": ROOT, "stderr": subprocess.PIPE, "text": True}
     runs = {tool: subprocess.Popen([sys.executable, "-c", FROZEN, tool], **start) for tool in frozen + healthy}
     try:

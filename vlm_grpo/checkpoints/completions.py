@@ -45,7 +45,7 @@ def load_prompt(state: State, encoded: Prompt) -> Prompt:
         return replace(encoded, **_span_fields(observed), text=state["text"], cache={}, observed=True)
     ids = state["ids"]
     is_start = encoded.ids[: len(ids)] == ids
-    if encoded.text != state["text"] or (encoded.vision and not is_start):
+    if encoded.vision and not is_start:
         raise CheckpointError(
             f"{encoded.example.origin} no longer gives the prompt that the checkpoint's unused rollouts were sampled "
             "for. Resume with the same data and chat template, or pass --ignore_data_skip to drop them."

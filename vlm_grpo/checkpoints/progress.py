@@ -64,14 +64,22 @@ def _load_rollouts(resume: Resume, step: Step) -> str | None:
         feed.go_to(state, rows.kept)
     ahead, updates, order = state["ahead"], state["updates"], state["order"]
 
-    def is_stale(indices: list[int]) -> bool:
-        return bool(resume.stale) or any(ranks.gather(not all(map(rows.is_unchanged, indices))))
+    def has_new_prompt(group: State) -> bool:
+        number = rows.number(group["index"])
+        return number is None or ("observed" not in group and feed.encode(number).text != group["text"])
+
+    def is_stale(indices: list[int], groups: list[State]) -> bool:
+        with ranks.together():
+            changed = bool(resume.stale) or not all(map(rows.is_unchanged, indices)) or any(map(has_new_prompt, groups))
+        return any(ranks.gather(changed))
 
     news = f"Updates still to be made from the last rollout: {len(order)}." if order else None
-    if is_stale([group["index"] for update in updates for group in update["groups"]]):
-        news = news and f"{news} They are dropped, because of the change to {', '.join(resume.stale) or 'their rows'}."
-        updates, order = [], []
-    if is_stale([index for part in ahead for index in part["indices"]]):
+    unused = [group for update in updates for group in update["groups"]]
+    if is_stale([group["index"] for group in unused], unused):
+        cause = ", ".join(resume.stale) or "their rows or prompts"
+        news, updates, order = news and f"{news} They are dropped, because of the change to {cause}.", [], []
+    sampled = [group for part in ahead for group in part["rollouts"] or ()]
+    if is_stale([index for part in ahead for index in part["indices"]], sampled):
         ahead = [part | {"rollouts": None} for part in ahead]  # the same rows are sampled again
     for groups in [update["groups"] for update in updates] + [part["rollouts"] or [] for part in ahead]:
         for group in groups:

@@ -23,11 +23,12 @@ class MarkedGroup(ScoredGroup):
     @staticmethod
     def of(group: ScoredGroup, reward: str | None) -> "MarkedGroup":
         """`reward` names the accuracy reward."""
-        row, marks = gold_columns(group.example) | {"rendered_prompt": group.prompt.text}, []
+        row = gold_columns(group.example) | {"rendered_prompt": group.prompt.text, "prompts": group.example.prompt}
+        marks = []
         for at, (text, accuracy) in enumerate(zip(group.texts, group.accuracy, strict=True)):
             (attempt,) = split_attempts([text], {name: [value] for name, value in row.items()})
             prose, failed = prose_accuracy(reward, attempt, accuracy), accuracy is None and group.failed[at]
-            marks.append(Mark(find_answer(text), accuracy, prose, group.right[at], failed))
+            marks.append(Mark(find_answer(attempt.text), accuracy, prose, group.right[at], failed))
         return MarkedGroup(**vars(group), marks=marks)
 
 

@@ -56,7 +56,9 @@ class Answerer:
                 indices = wanted[start + ranks.rank : start + stride : ranks.size]
                 with ranks.together():
                     prompts = _encode([change(vset.examples[index]) for index in indices], family)
-                rollouts = self.engine.generate(prompts, sampling, [_row_seed(seed, index) for index in indices])
+                tickets = self.engine.submit(prompts, sampling, [_row_seed(seed, index) for index in indices])
+                with ranks.together():  # an environment may fail on one rank alone
+                    rollouts = self.engine.collect(tickets)
                 with ranks.together():
                     texts = family.decode(rollouts)
                     scored = scorer.score(rollouts, texts, family.box_convention, sampling.max_tokens, **hooks)

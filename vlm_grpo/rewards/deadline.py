@@ -4,7 +4,6 @@ A reward may need the main thread, its CUDA device or its event loop, so it is i
 The signal is not SIGALRM, which rewards that call math-verify use themselves.
 """
 
-import faulthandler
 import signal
 import threading
 import time
@@ -13,7 +12,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import inf
 
-PATIENCE = 60.0  # seconds past the limit, after which a call that cannot be interrupted ends the process
+from vlm_grpo.alarms import set_alarm
+
 TICK = 0.25  # seconds
 
 
@@ -46,12 +46,11 @@ def is_cut_short() -> bool:
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """Raise `Overdue` in the block when its time is up. Outside the main thread, only `PATIENCE` applies."""
+    """Raise `Overdue` in the block when its time is up. Outside the main thread, only the alarm applies."""
     with ExitStack() as cleanup:
         if threading.current_thread() is not threading.main_thread():
-            if seconds < inf:
-                cleanup.callback(faulthandler.cancel_dump_traceback_later)
-                _exit_after(seconds + PATIENCE)
+            cleanup.callback(set_alarm, cleanup, inf)
+            set_alarm(cleanup, seconds)
         elif _clock.end is None:  # or else a reward is using a Scorer itself
             signal.signal(signal.SIGVTALRM, _interrupt)  # it stays, since a late signal would otherwise end the process
             done = threading.Event()
@@ -67,14 +66,14 @@ def _set_end(seconds: float) -> None:
     if seconds < inf:
         # A regular expression never lets `_wake` run, but this timer of CPU time needs no thread.
         signal.setitimer(signal.ITIMER_VIRTUAL, max(seconds, TICK), TICK)
-        _exit_after(max(seconds, 0) + PATIENCE)
+        set_alarm(__name__, max(seconds, 0))  # for a call that never looks at signals
 
 
 def _clear_end() -> None:
     end, _clock.end = _clock.end, None
     if end != inf:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        faulthandler.cancel_dump_traceback_later()
+        set_alarm(__name__, inf)
 
 
 def _interrupt(*_: object) -> None:
@@ -87,8 +86,3 @@ def _wake(done: threading.Event) -> None:
     while not done.wait(TICK):
         if _clock.left() <= 0:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
-
-
-def _exit_after(seconds: float) -> None:
-    """For a call that never looks at signals. Each thread's stack is printed, which shows where it hangs."""
-    faulthandler.dump_traceback_later(seconds, exit=True, file=2)

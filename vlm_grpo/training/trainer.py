@@ -1,7 +1,7 @@
 """`VLMGRPOTrainer`: the Trainer's loop and callbacks around the step of `vlm_grpo.grpo`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.machine import default_attention
 from vlm_grpo.distributed.gathering import unsharded
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.errors import ConfigError
+from vlm_grpo.errors import ConfigError, VLMGRPOError
 from vlm_grpo.families import load_family
 from vlm_grpo.families.pretrained import refusing_missing_weights
 from vlm_grpo.grpo import hooks
@@ -137,6 +137,8 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         args, ranks = self.args, self.ranks
         policy = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
         self.family = family = load_family(policy.config, self.processing_class, **args.prompt_limits)
+        if self.rollout_func:  # it applies the chat template itself, with the flags as they were given
+            family.template.thinking = family.template
         self.toolbox.attach(family, args.vllm_max_model_length if args.use_vllm else None)
         for module in family.tower(policy) if args.freeze_vision_tower else ():
             module.requires_grad_(False)
@@ -286,7 +288,8 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
     # ---- checkpoints
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self.step.rollouts.settle()
+        with suppress(*[VLMGRPOError] * self.stopping.has_stopped):  # a resume samples the rows that failed again
+            self.step.rollouts.settle()
         super()._save_checkpoint(model, trial)
 
     def _save_progress(self, folder: Path) -> None:
