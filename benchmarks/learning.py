@@ -90,7 +90,8 @@ class Runs(TrainerCallback):
         group = flags.get("num_generations", 8)
         own: dict[str, Any] = {"per_device_train_batch_size": PROMPTS * group, "max_steps": MOST_UPDATES}
         own |= {"question_template": TEMPLATE, "max_pixels": SIDE**2, "freeze_vision_tower": True, "seed": seed}
-        args = VLMGRPOConfig(output, **BOTH_TRAINERS | own | {"max_idle_rollouts": 0, "eval_steps": INTERVAL} | flags)
+        own |= {"max_idle_rollouts": 0, "eval_steps": INTERVAL}
+        args = VLMGRPOConfig(output, **BOTH_TRAINERS | own | flags)
         held_out = None if flags.get("eval_strategy") == "no" else self.rows(task, "validation", 0)
         return VLMGRPOTrainer(self.model, [rewards], args, self.rows(task, "train", seed), held_out)
 

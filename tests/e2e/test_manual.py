@@ -1,10 +1,11 @@
 """The README's commands and examples run as written, on a tiny model, and the manual's links lead somewhere."""
 
-import ast
 import json
 import re
 import shlex
+import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,33 @@ def test_the_python_example(tiny_model, tmp_path, monkeypatch):
     assert logged("out/checkpoint-1", "rewards/brevity/mean")[0] < 0 and tiny.load("out")
 
 
+@pytest.mark.slow
+def test_the_examples_of_extending(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    shutil.copy(write_rows(tmp_path / "data"), "data/charts.json")
+    start, *examples = blocks("docs/extending.md", "python")
+    short = {"max_steps": 1, "max_completion_length": 4, "num_generations": 2}
+    exec(start.replace("Qwen/Qwen3.5-2B", tiny_model()), names := {})
+    names["VLMGRPOConfig"] = partial(names["VLMGRPOConfig"], **short)
+    for example in examples:
+        assert len(example.splitlines()) < 15
+        exec(example, names)
+    assert logged("runs/reward/checkpoint-1", "rewards/brevity/mean")[0] < 0
+    assert logged("runs/advantage/checkpoint-1", "rollout/accuracy") == [0]
+    assert logged("runs/loss/checkpoint-1", "mine/surprise")[0] > 0
+    assert logged("runs/mixture/checkpoint-1", "tasks/charts/share") == [0.75]
+
+    Path("tasks.yaml").write_text(*blocks("docs/extending.md", "yaml"))
+    assert main(["train", *flags(config="tasks.yaml", model_name_or_path=tiny_model(), output_dir="a", **short)]) == 0
+    assert logged("a/checkpoint-1", "tasks/charts/rewards/relaxed/mean") == [0]
+    [command] = blocks("docs/extending.md", "bash")
+    ours = dict.fromkeys(["Qwen/Qwen3-VL-2B-Instruct", "runs/teacher"], tiny_model())
+    words = [ours.get(word, word) for word in shlex.split(command.replace("\\\n", " "))]
+    assert main([*words[1:], *flags(**short)]) == 0
+    assert logged("runs/student/checkpoint-1", "teacher/kl") == pytest.approx([0], abs=1e-5)  # it is its own teacher
+
+
 def prose(page):
     """Without code blocks, in which a comment looks like a heading."""
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
@@ -107,14 +135,8 @@ def test_the_readme_links_to_every_page():
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links(ROOT / "README.md"))
 
 
-def strings_but_docstrings(source):
-    nodes = list(ast.walk(ast.parse(source)))
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    return [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
-
-
-def test_every_page_that_a_message_names_exists():
-    sources = [text for path in ROOT.glob("vlm_grpo/**/*.py") if "docs/" in (text := path.read_text())]
-    messages = " ".join(string for source in sources for string in strings_but_docstrings(source))
-    named = re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", messages)
+def test_every_page_that_the_code_names_exists():
+    patterns = ("vlm_grpo/**/*.py", "data_tools/*.py", "benchmarks/*.*", "launch/*.*")
+    code = " ".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    named = re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", code)
     assert [link for link in named if not leads_somewhere(link, ROOT / "README.md")] == []

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from vlm_grpo.config.grpo import VLMGRPOConfig
-from vlm_grpo.data import Examples, PromptStyle, load_rows
+from vlm_grpo.data import load_rows
 from vlm_grpo.demo.folder import DATA, MODEL
 from vlm_grpo.demo.result import Result
 from vlm_grpo.demo.shapes import write_split
-from vlm_grpo.evaluation import Evaluation, Policy, ValidationSet, evaluate
+from vlm_grpo.errors import Stopped
+from vlm_grpo.evaluation.intervals import estimate
 from vlm_grpo.terminal import library_bars
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
@@ -25,17 +24,16 @@ MOST_PICTURES = 4000  # a longer run sees them again
 def run_demo(model: str, folder: Path, steps: int, held_out_size: int, seed: int) -> Result:
     train_rows = load_rows(write_split(folder / DATA, "train", min(steps * PROMPTS_PER_STEP, MOST_PICTURES), seed))
     held_out_rows = load_rows(write_split(folder / DATA, "validation", held_out_size, seed))
-    held_out = ValidationSet("shapes", Examples(held_out_rows, PromptStyle(None, TEMPLATE)), 1, 0.0, 1.0)
-    trainer = VLMGRPOTrainer(model, [REWARD], args=_config(folder, steps, seed), train_dataset=train_rows)
-    policy = Policy(trainer.model, trainer.family, ANSWER_TOKENS, batch_prompts=PROMPTS_PER_STEP)
-
-    before = _measure(policy, held_out, seed, "before training", shuffle_images=False)
+    trainer = VLMGRPOTrainer(model, [REWARD], _config(folder, steps, seed), train_rows, held_out_rows)
     trainer.train()
     with library_bars(shown=False):
         trainer.save_model(str(folder / MODEL))
-    after = _measure(policy, held_out, seed, "after GRPO", shuffle_images=True)
-    assert after.commonest is not None and after.shuffled is not None  # every row has a gold and an image
-    return Result(before.accuracy, after.accuracy, after.commonest, after.shuffled)
+    if trainer.stopping.has_stopped:
+        raise Stopped(f"The demo was stopped at step {trainer.state.global_step}. Run it again.")
+    [verdict] = trainer.validator.verdicts.values()
+    assert verdict.commonest is not None and verdict.shuffled is not None  # every row has an answer and an image
+    before, after = map(estimate, verdict.scores())
+    return Result(before, after, verdict.commonest, verdict.shuffled)
 
 
 def _config(folder: Path, steps: int, seed: int) -> VLMGRPOConfig:
@@ -55,15 +53,7 @@ def _config(folder: Path, steps: int, seed: int) -> VLMGRPOConfig:
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
-        logging_steps=1,
+        eval_steps=steps,
         save_strategy="no",
         report_to="none",
     )
-
-
-def _measure(policy: Policy, held_out: ValidationSet, seed: int, label: str, shuffle_images: bool) -> Evaluation:
-    answers = len(held_out.examples) * (1 + shuffle_images)
-    with tqdm(total=answers, desc=f"Measuring {label}", unit=" pictures", leave=False, disable=None) as bar:
-        result = evaluate(policy, held_out, [REWARD], seed, shuffle_images, lambda groups, _: bar.update(len(groups)))
-    print(f"Held-out accuracy {label}: {result.accuracy.mean:.1%}", flush=True)
-    return result
