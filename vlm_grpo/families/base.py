@@ -1,6 +1,7 @@
-"""Text-only causal models, and what every family has in common."""
+"""What every family has in common. It is all that a text-only model needs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from transformers import BatchFeature, GenerationConfig, PreTrainedConfig
+from torch.nn.functional import pad
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from vlm_grpo.clips import Clip
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.families.layers import Layer, layers_of, why_not_packable
 from vlm_grpo.families.prompting import prompt_text
 from vlm_grpo.families.template import SEAM, Processor, Template
 from vlm_grpo.records import Example, Group, Media, Prompt, Span
+
+Shown = Sequence[Image.Image | Clip]  # resized, and in the order of the text
+Expanded = tuple[list[int], dict[str, Tensor]]  # the ids with each placeholder expanded, and the tower's inputs
 
 FILLER = -1  # the row number of a prompt that only keeps the ranks in step
 IGNORED = -100  # the label of a position that is not scored
@@ -33,13 +38,19 @@ def no_video(config: PreTrainedConfig, subject: str) -> DataError:
 
 
 class Family:
-    """Turns examples into one kind of model's inputs."""
+    """Turns examples into one kind of model's inputs.
 
-    counts_exactly = True  # whether `_image_tokens` is the count, or only a lower bound
-    has_tower = False
+    By default, an image is scaled to the pixel limits, and the model's own processor then cuts it.
+    """
+
+    counts_exactly = False  # whether `_image_tokens` is the count, or only a lower bound
     takes_video = False
     text_placeholders: tuple[str, ...] = ()  # that the chat template writes, and that are no tokens
-    takes_features = False  # whether the model can be given `image_features` in place of pixels
+    processor_options: dict[str, bool] = {}  # for the image processor
+    tower_inputs: tuple[str, ...] = ("pixel_values",)  # what the model takes of the image processor's outputs
+    token_types: tuple[str, ...] = ()  # the model's inputs that mark the image tokens of padded rows
+    whole_image_kinds: tuple[str, ...] = ()  # the kinds of layer in which an image's tokens all see each other
+    splits_features = False  # whether the model wants a tuple of tensors of features, and not one tensor
     tower_takes_segments = False  # whether the tower's attention is told where each image and window ends
     vllm_takes_several_images = True  # whether vLLM gives such a row the tokens that the processor does
 
@@ -56,6 +67,7 @@ class Family:
         self.config = config
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.has_tower = hasattr(processor, "image_processor")
         self.max_prompt_length = max_prompt_length
         self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", 1 << 31)
         self.box_convention = BOX_CONVENTIONS.get(config.model_type)  # in which it writes boxes; None if unknown
@@ -82,15 +94,11 @@ class Family:
         engine_ids = self.template.tokenize(text, add_special_tokens=lacks_start)
         if not engine_ids:
             raise DataError(f"{example.origin}: the prompt is empty. Give it a question, or remove the row.")
-        if sizes := [image.size for image in example.images]:
-            image_tokens = self._image_tokens(sizes)  # before any pixel is decoded
-            self._check_length(example, len(engine_ids) - len(sizes) + image_tokens, image_tokens, self.counts_exactly)
-        media = [Media(self._resize(image), image.size) for image in example.images]
-        images = [each.image for each in media]
-        ids, vision = self._expand(example, text, images) if images else (engine_ids, {})
-        self._check_length(example, len(ids), sum(token in self.banned_ids for token in ids))
-        text, positions = text.replace(SEAM, ""), self._positions(ids, vision)
-        return Prompt(ids, media, vision, example=example, text=text, engine_ids=engine_ids, positions=positions)
+        if example.images:
+            image_tokens = self._image_tokens(example)  # before any pixel is decoded
+            tokens = len(engine_ids) - len(example.images) + image_tokens
+            self._check_length(example, tokens, image_tokens, self.counts_exactly)
+        return self._prompt(example, text, self._span(example, text, engine_ids, example.images, {}))
 
     def planned_tokens(self, example: Example) -> tuple[int, int] | None:
         """The length of a prompt with videos, and its visual tokens, without decoding them. None for other rows."""
@@ -98,9 +106,7 @@ class Family:
 
     def encode_reply(self, example: Example, text: str, images: Sequence[Image.Image] = ()) -> Span:
         """What the model reads between two of its turns. `text` is rendered, with one placeholder per image."""
-        media, engine_ids = [Media(self._resize(image), image.size) for image in images], self.template.tokenize(text)
-        ids, vision = self._expand(example, text, [each.image for each in media]) if media else (engine_ids, {})
-        return Span(ids, media, vision, engine_ids=engine_ids, positions=self._positions(ids, vision))
+        return self._span(example, text, self.template.tokenize(text), images, {})
 
     def vision_of(self, example: Example, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         """A reply's `vision` again, from its images as they were resized."""
@@ -111,11 +117,28 @@ class Family:
         images = [self._resize(Image.new("RGB", (64, 64), "white"))] if with_image and self.has_tower else []
         example = Example(FILLER, "The filler", [], images)
         ids, vision = self._shown_alone(example, images) if images else ([self.tokenizer.eos_token_id] * 2, {})
-        return Prompt(ids, [], vision, example=example, text="", engine_ids=ids, positions=self._positions(ids, vision))
+        positions = self._positions(ids, vision, images)
+        return Prompt(ids, [], vision, example=example, text="", engine_ids=ids, positions=positions)
 
-    def _shown_alone(self, example: Example, images: Sequence[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
+    def _span(
+        self, example: Example, text: str, engine_ids: list[int], images: Sequence[Image.Image], clips: dict[int, Clip]
+    ) -> Span:
+        """`clips` are by their places among the images and clips."""
+        media = [Media(self._resize(image), image.size) for image in images]
+        shown: list[Image.Image | Clip] = [each.image for each in media]
+        for place, clip in clips.items():
+            shown.insert(place, clip)
+        ids, vision = self._expand(example, text, shown) if shown else (engine_ids, {})
+        positions = self._positions(ids, vision, shown)
+        return Span(ids, media, vision, list(clips.values()), engine_ids=engine_ids, positions=positions)
+
+    def _prompt(self, example: Example, text: str, span: Span) -> Prompt:
+        self._check_length(example, len(span.ids), sum(token in self.banned_ids for token in span.ids))
+        return Prompt(**vars(span), example=example, text=text.replace(SEAM, ""))
+
+    def _shown_alone(self, example: Example, images: Sequence[Image.Image]) -> Expanded:
         text = self.template.render([{"role": "user", "content": [{"type": "image"}] * len(images)}])
-        return self._expand(example, text, list(images))
+        return self._expand(example, text, images)
 
     def stop_ids(self, generation_config: GenerationConfig) -> tuple[int, ...]:
         declared = getattr(generation_config, "eos_token_id", None)
@@ -178,9 +201,9 @@ class Family:
         return layers_of(model, self.whole_image_kinds)
 
     @property
-    def whole_image_kinds(self) -> tuple[str, ...]:
-        """The kinds of layer in which an image's tokens all see each other."""
-        return ()
+    def takes_features(self) -> bool:
+        """Whether the model can be given `image_features` in place of pixels."""
+        return self.has_tower
 
     @property
     def whole_image_ids(self) -> tuple[int, ...]:
@@ -211,6 +234,7 @@ class Family:
         completions: Sequence[Sequence[int]],
         dummy_image: bool = False,
         device: torch.device | None = None,
+        pad_to_multiple_of: int | None = None,
     ) -> dict[str, Any]:
         """One right-padded row per completion, with `labels` on the completion alone.
 
@@ -220,9 +244,11 @@ class Family:
         if dummy_image and self.has_tower and not any(span.vision for prompt in prompts for span in prompt.spans):
             prompts, completions = [*prompts, self.filler(with_image=True)], [*completions, []]
         pairs = list(zip(prompts, completions, strict=True))
+        longest = max(len(prompt.ids) + len(ids) for prompt, ids in pairs)
+        width = longest + -longest % (pad_to_multiple_of or 1)
 
         def padded(rows: list[list[int]], value: int) -> Tensor:
-            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
+            return torch.stack([pad(torch.tensor(row), (0, width - len(row)), value=value) for row in rows]).to(device)
 
         input_ids = padded([[*prompt.ids, *ids] for prompt, ids in pairs], self.tokenizer.eos_token_id)
         return {
@@ -238,51 +264,87 @@ class Family:
         self.config.save_pretrained(folder)
         self.processor.save_pretrained(folder)
 
-    # ---- what a family with a vision tower fills in
+    # ---- the vision tower
 
-    def tower(self, model: nn.Module) -> list[nn.Module]:
-        """The modules between the pixels and the language model."""
-        return []
+    def tower(self, model: PreTrainedModel) -> list[nn.Module]:
+        """All that stands beside the language model: the encoder, the projector, and any weight of their own."""
+        if not self.has_tower:
+            return []
+        decoder, head = model.get_decoder(), model.get_output_embeddings()
+        parent = next(module for module in model.modules() if decoder in module.children())
+        loose = list(parent.parameters(recurse=False))
+        beside = [module for module in parent.children() if module not in (decoder, head)]
+        return [*beside, nn.ParameterList(loose)] if loose else beside
 
-    def image_features(self, model: nn.Module, span: Span) -> Tensor:
-        """The tower's output, [levels, image tokens, width]."""
-        raise NotImplementedError
+    def image_features(self, model: PreTrainedModel, span: Span) -> Tensor:
+        """[levels, image tokens, width]. Qwen3-VL's tower has further levels, which feed the first decoder layers."""
+        output = model.base_model.get_image_features(**self.image_inputs([span], model.device), return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([torch.cat(list(level)) for level in levels])
 
     def _tower_output(self, features: Tensor) -> SimpleNamespace:
         """`image_features` in the form that the model takes as `mm_encoder_outputs`."""
-        raise NotImplementedError
+        first, *deeper = [(level,) if self.splits_features else level[None] for level in features]
+        return SimpleNamespace(pooler_output=first, deepstack_features=deeper)
+
+    # ---- where families differ
 
     def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
-        """Set the limits on an image's size."""
+        self.min_pixels = min_pixels or 1
+        self.max_pixels = max_pixels or max(DEFAULT_MAX_PIXELS, self.min_pixels)
 
-    def _image_tokens(self, sizes: list[tuple[int, int]]) -> int:
-        """The tokens that images of these widths and heights become."""
-        raise NotImplementedError
+    def _image_tokens(self, example: Example) -> int:
+        """The tokens that its images become, from their sizes alone."""
+        sizes = [self._target_size(*image.size)[::-1] for image in example.images]
+        return sum(self.processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens)
 
     def _resize(self, image: Image.Image) -> Image.Image:
         """The image within the limits, and decoded."""
-        raise NotImplementedError
+        return image.resize(self._target_size(*image.size))
 
-    def _expand(self, example: Example, text: str, images: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
-        """The ids with each placeholder expanded, and the tower's inputs."""
-        raise NotImplementedError
+    def _target_size(self, width: int, height: int) -> tuple[int, int]:
+        scale = math.sqrt(min(max(width * height, self.min_pixels), self.max_pixels) / (width * height))
+        return max(1, int(width * scale)), max(1, int(height * scale))
 
-    def _expanded_ids(self, example: Example, text: str, processed: BatchFeature, count: int) -> list[int]:
-        first, *rest = text.split(self.processor.image_token)
-        if len(rest) != count:
-            raise DataError(
-                f"{example.origin} has {count} image(s), but the chat template wrote {len(rest)} placeholder(s). "
-                "Give the row a conversational prompt, with its images in a user turn."
-            )
+    def _expand(self, example: Example, text: str, shown: Shown, **options: bool) -> Expanded:
+        options |= self.processor_options
+        processed = self.processor.image_processor(images=[list(shown)], return_tensors="pt", **options)
+        ids = self._expanded_ids(example, text, processed, len(shown))
+        return ids, {name: processed[name] for name in self.tower_inputs}
+
+    def _expanded_ids(self, example: Example, text: str, processed: Mapping[str, object], count: int) -> list[int]:
+        first, *rest = self._split(example, text, "image", count)
         expanded = (self.processor.replace_image_token(processed, number) + part for number, part in enumerate(rest))
         return self.template.tokenize(first + "".join(expanded))
 
-    def _positions(self, ids: list[int], vision: dict[str, Tensor]) -> Tensor:
+    def _split(self, example: Example, text: str, kind: str, count: int) -> list[str]:
+        """The text around its `count` placeholders for an image, or for a video."""
+        parts = text.split(getattr(self.processor, f"{kind}_token"))
+        if len(parts) != count + 1:
+            raise DataError(
+                f"{example.origin} has {count} {kind}(s), but the chat template wrote {len(parts) - 1} placeholder(s). "
+                f"Give the row a conversational prompt, with its {kind}s in a user turn, and use a chat template that "
+                f"takes {kind}s."
+            )
+        return parts
+
+    def _positions(self, ids: list[int], vision: dict[str, Tensor], shown: Shown) -> Tensor:
         return torch.arange(len(ids))[None]
 
     def _join_vision(self, spans: Sequence[Span]) -> dict[str, Tensor]:
-        return {name: torch.cat([span.vision[name] for span in spans]) for name in spans[0].vision}
+        return {name: pad_and_join([span.vision[name] for span in spans]) for name in self.tower_inputs}
 
     def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
         """What padded rows need for each token beside its id."""
-        return {}
+        return {name: (input_ids == self.config.image_token_id).long() for name in self.token_types}
+
+
+def pad_and_join(tensors: list[Tensor]) -> Tensor:
+    """Join along the first axis, padding the others with zeros as processors do for a batch."""
+    if len({tensor.shape[1:] for tensor in tensors}) == 1:
+        return torch.cat(tensors)
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    padded = [tensor.new_zeros(len(tensor), *shape) for tensor in tensors]
+    for target, tensor in zip(padded, tensors, strict=True):
+        target[tuple(slice(size) for size in tensor.shape)] = tensor
+    return torch.cat(padded)

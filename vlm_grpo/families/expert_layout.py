@@ -4,10 +4,10 @@ Transformers guesses from a parameter's shape whether to transpose. Under ZeRO-3
 load its own files, and without ZeRO-3 it saves files that vLLM cannot load.
 """
 
-from functools import cache
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Transpose, WeightConverter
 
@@ -38,13 +38,8 @@ class _Experts(Transpose):
         return _Experts(not self.saving)
 
 
-def keep_hub_layout(config: Any) -> None:
+def keep_hub_layout(config: PreTrainedConfig) -> None:
     """For the models that this process loads from now on."""
     if config.model_type == "qwen3_vl_moe":
-        _register()
-
-
-@cache
-def _register() -> None:
-    converters: list[Any] = [WeightConverter(name, name, operations=[_Experts()]) for name in EXPERTS]
-    register_checkpoint_conversion_mapping("qwen3_vl_moe", converters, overwrite=True)
+        converters = [WeightConverter(name, name, operations=[_Experts()]) for name in EXPERTS]
+        register_checkpoint_conversion_mapping("qwen3_vl_moe", converters, overwrite=True)

@@ -1,37 +1,30 @@
 """Gemma 3 and 4: sliding windows, and images whose tokens see each other in both directions."""
 
-from collections.abc import Sequence
+from functools import cached_property
 
-from torch import Tensor
-
+from vlm_grpo.families.base import Family
 from vlm_grpo.families.layers import FULL, SLIDING
-from vlm_grpo.families.scaled import ScaledVision
-from vlm_grpo.records import Prompt
 
 TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # per image: all that Gemma 4 takes
 
 
-class Gemma3(ScaledVision):
+class Gemma3(Family):
     """Every image becomes one square of a fixed number of tokens."""
 
     processor_options = {"do_pan_and_scan": False}
-
-    @property
-    def whole_image_kinds(self) -> tuple[str, ...]:
-        return FULL, SLIDING
-
-    def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
-        return {"token_type_ids": (input_ids == self.config.image_token_id).long()}
+    token_types = ("token_type_ids",)
+    whole_image_kinds = FULL, SLIDING
 
 
-class Gemma4(ScaledVision):
+class Gemma4(Family):
     """Every image is scaled to fill a budget of tokens."""
 
     tower_inputs = ("pixel_values", "image_position_ids")
+    token_types = ("mm_token_type_ids",)
     splits_features = True
 
-    @property
-    def whole_image_kinds(self) -> tuple[str, ...]:
+    @cached_property
+    def whole_image_kinds(self) -> tuple[str, ...]:  # type: ignore[override]
         return (SLIDING,) if self.config.text_config.use_bidirectional_attention == "vision" else ()
 
     def _limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
@@ -44,6 +37,3 @@ class Gemma4(ScaledVision):
         processor.max_soft_tokens = min(budgets or TOKEN_BUDGETS[:1], key=lambda budget: abs(budget - own))
         super()._limit_pixels(min_pixels, max_pixels)
         self.max_pixels = max_pixels or max(self.max_pixels, processor.max_soft_tokens * token)
-
-    def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
-        return {"mm_token_type_ids": (input_ids == self.config.image_token_id).long()}

@@ -1,9 +1,9 @@
 """InternVL: each image becomes square tiles and a thumbnail, of a fixed number of tokens each."""
 
-from vlm_grpo.families.scaled import ScaledVision
+from vlm_grpo.families.base import Family
 
 
-class InternVL(ScaledVision):
+class InternVL(Family):
     counts_exactly = True
     processor_options = {"crop_to_patches": True}
 

@@ -6,34 +6,39 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlm_grpo.families.scaled import PER_TOKEN, ScaledVision
+from vlm_grpo.families.base import Expanded, Family, Shown, pad_and_join
 from vlm_grpo.families.template import SEAM
-from vlm_grpo.records import Example, Prompt
+from vlm_grpo.records import Example, Prompt, Span
 
+PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 FEW_IMAGES = 4  # so many are preprocessed without counting their tokens first
 
 
-class OtherVision(ScaledVision):
+class OtherVision(Family):
     takes_features = False
 
     def why_not_packable(self) -> str:
         return f"packing is not known to be exact for {self.config.model_type}"
 
-    def _image_tokens(self, sizes: list[tuple[int, int]]) -> int:
+    def _image_tokens(self, example: Example) -> int:
         """Only the processor knows, so it is given blanks for ever more of the images until they pass the limit."""
         tokens, count = 0, FEW_IMAGES
-        while count < len(sizes) and self.max_prompt_length and tokens <= self.max_prompt_length:
-            blanks = [Image.new("RGB", self._target_size(*size)) for size in sizes[:count]]
-            ids = self._shown_alone(Example(-1, "The blanks", []), blanks)[0]
+        while count < len(example.images) and self.max_prompt_length and tokens <= self.max_prompt_length:
+            blanks = [Image.new("RGB", self._target_size(*image.size)) for image in example.images[:count]]
+            ids = self._shown_alone(example, blanks)[0]
             tokens, count = sum(token in self.banned_ids for token in ids), 2 * count
         return tokens
 
-    def _expand(self, example: Example, text: str, images: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
+    def _expand(self, example: Example, text: str, shown: Shown, **options: bool) -> Expanded:
         # The processor tokenises the text whole, so a zero-width space stands where the seam was.
         text = text.replace(SEAM, "\u200b")
-        processed = dict(self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        processed = dict(self.processor(text=[text], images=[shown], add_special_tokens=False, return_tensors="pt"))
         processed.pop("attention_mask", None)
         return processed.pop("input_ids")[0].tolist(), processed
+
+    def _join_vision(self, spans: Sequence[Span]) -> dict[str, Tensor]:
+        names = [name for name in spans[0].vision if name not in PER_TOKEN]
+        return {name: pad_and_join([span.vision[name] for span in spans]) for name in names}
 
     def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
         """The processor's own token types for a prompt. After it, they mark the images of tools' replies."""

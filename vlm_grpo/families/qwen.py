@@ -1,40 +1,29 @@
-"""Qwen2-VL to Qwen3.5: images at their own resolution, with three position axes."""
+"""Qwen2-VL to Qwen3.5, and GLM-4V: images at their own resolution, with three position axes."""
 
 import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from PIL import Image
 from qwen_vl_utils.vision_process import MAX_RATIO, smart_resize
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as vision_ops
-from transformers import PreTrainedModel, ProcessorMixin
+from transformers import ProcessorMixin
 
+from vlm_grpo.clips import Clip
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Family
-from vlm_grpo.records import Example, Prompt, Span
+from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Family, Shown
+from vlm_grpo.records import Example, Prompt
 
 
 class QwenVL(Family):
-    """Qwen3-VL's tower also feeds the first layers of the language model: those are further levels of the features."""
-
-    has_tower = takes_features = tower_takes_segments = True
+    counts_exactly = splits_features = tower_takes_segments = True
+    processor_options = {"do_resize": False}
+    tower_inputs = ("pixel_values", "image_grid_thw")
     frames = 1  # how many times the processor's limits count an image's pixels
-
-    def tower(self, model: PreTrainedModel) -> list[nn.Module]:
-        return [model.get_encoder("image")]
-
-    def image_features(self, model: PreTrainedModel, span: Span) -> Tensor:
-        output = model.get_image_features(**self.image_inputs([span], model.device), return_dict=True)
-        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return torch.stack([torch.cat(level) for level in levels])
-
-    def _tower_output(self, features: Tensor) -> SimpleNamespace:
-        return SimpleNamespace(pooler_output=(features[0],), deepstack_features=[(level,) for level in features[1:]])
 
     def position_ids(self, positions: Tensor) -> Tensor:
         return positions
@@ -67,46 +56,42 @@ class QwenVL(Family):
         # Saved with the model, so that it is later served at the size that it was trained at.
         size["shortest_edge"], size["longest_edge"] = self.frames * self.min_pixels, self.frames * self.max_pixels
 
-    def _image_tokens(self, sizes: list[tuple[int, int]]) -> int:
-        return sum(math.prod(self._target_size(height, width)) // self.factor**2 for width, height in sizes)
+    def _image_tokens(self, example: Example) -> int:
+        return sum(math.prod(self._target_size(*image.size)) // self.factor**2 for image in example.images)
 
     def _resize(self, image: Image.Image) -> Image.Image:
-        size = self._target_size(image.height, image.width)
-        if size == (image.height, image.width):
+        size = self._target_size(*image.size)
+        if size == image.size:
             return image.copy()
         # The processor's own interpolation, which is not Pillow's to the last bit.
-        pixels = vision_ops.resize(vision_ops.pil_to_tensor(image), list(size), InterpolationMode.BICUBIC)
+        pixels = vision_ops.resize(vision_ops.pil_to_tensor(image), list(size[::-1]), InterpolationMode.BICUBIC)
         return vision_ops.to_pil_image(pixels)
 
-    def _target_size(self, height: int, width: int) -> tuple[int, int]:
-        return self._size_within(height, width, self.min_pixels, self.max_pixels)
+    def _target_size(self, width: int, height: int) -> tuple[int, int]:
+        return self._size_within(width, height, self.min_pixels, self.max_pixels)
 
-    def _size_within(self, height: int, width: int, least: int, most: int) -> tuple[int, int]:
+    def _size_within(self, width: int, height: int, least: int, most: int) -> tuple[int, int]:
         thinnest = -(-max(height, width) // MAX_RATIO)  # a thinner image is stretched, since Qwen refuses it
         sides = smart_resize(max(height, thinnest), max(width, thinnest), self.factor, least, most)
         rows, columns = (max(1, side // self.factor) for side in sides)
         # Rounding a short side up to one token, or both sides up to min_pixels, can pass the upper limit.
         while rows * columns * self.factor**2 > most or max(rows, columns) > MAX_RATIO * min(rows, columns):
             rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
-        return rows * self.factor, columns * self.factor
+        return columns * self.factor, rows * self.factor
 
-    def _expand(self, example: Example, text: str, images: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:
-        processed = self.processor.image_processor(images=images, do_resize=False, return_tensors="pt")
-        return self._expanded_ids(example, text, processed, len(images)), dict(processed)
+    def _blocks(self, grid: list[int], item: Image.Image | Clip) -> list[Tensor]:
+        """[3, tokens] for each run of an item's tokens: their time, row and column in its grid of patches."""
+        (times, height, width), merge = grid, self.processor.image_processor.merge_size
+        axes = torch.arange(times), torch.arange(height // merge), torch.arange(width // merge)
+        return [torch.cartesian_prod(*axes).T]
 
-    def _positions(self, ids: list[int], vision: dict[str, Tensor]) -> Tensor:
-        return self._place(ids, [self._block(*grid) for grid in (vision["image_grid_thw"].tolist() if vision else ())])
-
-    def _block(self, times: int, height: int, width: int) -> Tensor:
-        """[3, tokens]: the time, row and column of each token of a grid of patches."""
-        merge = self.processor.image_processor.merge_size
-        return torch.cartesian_prod(torch.arange(times), torch.arange(height // merge), torch.arange(width // merge)).T
-
-    def _place(self, ids: list[int], blocks: list[Tensor]) -> Tensor:
+    def _positions(self, ids: list[int], vision: dict[str, Tensor], shown: Shown) -> Tensor:
         """Text counts on along all three axes, and each block counts from where it starts.
 
         What follows a block starts after its largest position, as in vLLM. Transformers ignores the time axis there.
         """
+        grids = vision["image_grid_thw"].tolist() if shown else []
+        blocks = [block for grid, item in zip(grids, shown, strict=True) for block in self._blocks(grid, item)]
         parts, done, position = [], 0, 0
         for block in blocks:
             text = next(at for at in range(done, len(ids)) if ids[at] in self.banned_ids) - done
@@ -121,3 +106,7 @@ class QwenVL(Family):
             for rest in [input_ids.size(1) - len(prompt.ids)]
         ]
         return {"position_ids": torch.stack(rows, dim=1).to(input_ids.device)}
+
+
+class GLM4V(QwenVL):
+    frames = 2

@@ -1,7 +1,7 @@
 """Supervised batches: GRPO's prompt, then the worked answer or the recorded episode as the model would sample it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from vlm_grpo.data import worked_answer
@@ -10,7 +10,7 @@ from vlm_grpo.families import Family
 from vlm_grpo.families.prompting import continuation
 from vlm_grpo.markers import opening_of, opening_words
 from vlm_grpo.packing.logps import padded_rows
-from vlm_grpo.records import Completion, Example, Prompt, Span, Turn
+from vlm_grpo.records import Completion, Example, Prompt
 from vlm_grpo.tools.recorded import Recordings
 from vlm_grpo.training.sft.targets import as_asked, ending_as_asked
 
@@ -26,14 +26,7 @@ class Collator:
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
         rows = [self.encode(example) for example in examples]
-        lengths = [len(prompt.ids) + len(target.ids) for prompt, target in rows]
-        # Lengthening one row, and then masking what was added, lets the family pad whatever else its model takes.
-        width = max(lengths) + -max(lengths) % (self.pad_to_multiple_of or 1)
-        padding = Turn([], None, Span([self.family.tokenizer.eos_token_id] * (width - lengths[0])))
-        rows[0] = rows[0][0], replace(rows[0][1], turns=[*rows[0][1].turns, padding])
-        batch = padded_rows(self.family, rows, dummy_image=self.dummy_image)
-        batch["attention_mask"][0, lengths[0] :] = 0
-        return batch
+        return padded_rows(self.family, rows, dummy_image=self.dummy_image, pad_to_multiple_of=self.pad_to_multiple_of)
 
     def encode(self, example: Example) -> tuple[Prompt, Completion]:
         """The prompt, and its target with the stop token."""
