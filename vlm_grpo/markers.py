@@ -22,7 +22,7 @@ def with_boxed(text: str) -> str:
 
 
 def opening_words(prompt: list[Message] | str) -> str:
-    return _text(prompt[-1]) if isinstance(prompt, list) and is_begun(prompt) else ""
+    return text_of(prompt[-1]) if isinstance(prompt, list) and is_begun(prompt) else ""
 
 
 def is_begun(turns: list[Message]) -> bool:
@@ -45,11 +45,11 @@ def is_thinking(opening: str) -> bool:
 def instructions(prompt: list[Message] | str) -> str:
     """The text in which a prompt may ask for tags. Those that end a templated text are the template's own."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    asking = [_text(turn) for turn in turns if turn["role"] in ("system", "user")]
+    asking = [text_of(turn) for turn in turns if turn["role"] in ("system", "user")]
     thought, opened, rest = (text := with_think_tags("\n".join(asking))).rpartition(THINK)
     return thought if opened and thought.endswith("\n") and rest.strip() in ("", END_THINK) else text
 
 
-def _text(turn: Message) -> str:
-    content = turn["content"]
+def text_of(turn: Message) -> str:
+    content = turn.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

@@ -170,10 +170,19 @@ STYLES = {
 @pytest.mark.parametrize("template", STYLES)
 def test_an_argument_reaches_the_tool_as_the_model_wrote_it(template):
     texts = ["    if x:\n        y\n", "\n\n", 'Write "</tool_call>" or <tool_call|> \\', "<tool_call> <think>"]
-    texts += ["</think>"] * (template != "glm4moe")  # whose turn may begin inside a thought
-    scripts = [[STYLES[template](text) + STYLES[template]("next"), "1"] for text in texts]
+    texts += ["</think>"]
+    scripts = [["So.\n" + STYLES[template](text) + STYLES[template]("next"), "1"] for text in texts]
     completions = play(tiny_family("text", template), scripts, [echo]).completions
     assert [[made.result for made in each.calls] for each in completions] == [[text, "next"] for text in texts]
+
+
+@pytest.mark.parametrize("opening", ["", "\n<think>"])
+def test_glms_thought_ends_at_the_first_tag_outside_an_argument(opening):
+    only_thought, made = STYLES["glm4moe"]("a"), STYLES["glm4moe"]("</think>")
+    scripts = [[f"{opening}Try {only_thought}</think>{made}", "1"]]
+    (completion,) = play(tiny_family("text", "glm4moe"), scripts, [echo]).completions
+    assert [each.result for each in completion.calls] == ["</think>"]
+    assert completion.messages[0]["reasoning_content"] == f"Try {only_thought}"
 
 
 @pytest.mark.parametrize("template", ["qwen3_vl", "qwen2_5_vl"])

@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
 from types import SimpleNamespace
@@ -20,8 +21,7 @@ from vlm_grpo.families.template import MARK, QUESTION, Template
 from vlm_grpo.markers import THINK, is_thinking, opening_of
 from vlm_grpo.records import Message
 from vlm_grpo.tools.environments import Schema
-from vlm_grpo.tools.results import joined, parts_of
-from vlm_grpo.tools.values import plain
+from vlm_grpo.tools.results import joined, parts_of, plain
 
 Schemas = Sequence[Schema]
 ResponseTemplate = dict[str, Any]  # how Transformers parses a turn
@@ -31,6 +31,7 @@ PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descri
 PROBE = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": PARAMETERS}}
 PROBE_RESULT: Message = {"role": "tool", "name": "probe_tool", "content": "."}
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError, TemplateError)
+LOOKAHEAD = r"(?=[\s\S]*?"  # with which a parser finds a thought that only its closing tag marks
 JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
 THOUGHT_OR_CALL = re.compile(
     rf'<think>.*?(?:</think>|\Z)|\n?<tool_call>(?P<call>(?:{JSON_STRING}|[^"])*?)</tool_call>\s*', re.DOTALL
@@ -51,9 +52,9 @@ To call one, write its name and arguments as JSON, and end your turn. The result
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Dialect(ABC):
-    def __init__(self, template: Template) -> None:
-        self.template = template
+    template: Template
 
     @abstractmethod
     def render(self, messages: Sequence[Message], tools: Schemas = (), add_generation_prompt: bool = True) -> str: ...
@@ -63,9 +64,7 @@ class Dialect(ABC):
 
     def for_prompt(self, prompt: list[Message] | str) -> Self:
         """Every turn of an episode is written as its prompt is, with thinking on or off."""
-        dialect = copy.copy(self)
-        dialect.template = self.template.for_prompt(prompt)
-        return dialect
+        return replace(self, template=self.template.for_prompt(prompt))
 
     def read(self, ids: list[int], tools: Schemas, is_first: bool) -> Message:
         """A turn as a message of plain values. As in TRL, one with a malformed call is just text."""
@@ -106,12 +105,11 @@ class Dialect(ABC):
         return result | {"name": name["text"], "content": parts}
 
 
+@dataclass
 class Native(Dialect):
     """The chat template's own, read back by one of the response templates of Transformers."""
 
-    def __init__(self, template: Template, response_template: ResponseTemplate) -> None:
-        super().__init__(template)
-        self.response_template = _keeping_values(response_template)
+    response_template: ResponseTemplate
 
     def render(self, messages: Sequence[Message], tools: Schemas = (), add_generation_prompt: bool = True) -> str:
         return self.template.render(list(messages), add_generation_prompt, **({"tools": list(tools)} if tools else {}))
@@ -187,7 +185,7 @@ def choose_dialect(template: Template, call_format: str, needs: str = "") -> Dia
     if call_format == "auto":
         for response_template in _response_templates(template):
             with suppress(*UNREADABLE):
-                if (native := Native(template, response_template)).works(needs):
+                if (native := Native(template, _keeping_values(response_template))).works(needs):
                     return native
         logger.info("The chat template has no tool calling that fits, so calls are written as JSON in <tool_call>.")
     hermes = Hermes(template)
@@ -204,15 +202,17 @@ def choose_dialect(template: Template, call_format: str, needs: str = "") -> Dia
 
 
 def _keeping_values(response_template: ResponseTemplate) -> ResponseTemplate:
-    """The published parsers trim an argument's text, and take a closing tag inside it for the end of the call."""
+    """The published parsers trim an argument's text, and take a tag inside it for the end of a call or a thought."""
     response_template = copy.deepcopy(response_template)
     calls = response_template["fields"].get("tool_calls", {})
     options, value = calls.get("content_args", {}), JSON_STRING
     if "tag_pattern" in options:  # the chat template writes one line break on each side
-        value = options["tag_pattern"] = options["tag_pattern"].replace(
-            r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?"
-        )
+        options["tag_pattern"] = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
+        value = re.sub(r"\?P<\w+>", "?:", options["tag_pattern"])
         options.get("value_parser", {}).setdefault("args", {})["strip"] = False
+        thought = response_template["fields"].get("reasoning_content", {})
+        if LOOKAHEAD in thought.get("open_pattern", ""):  # \G keeps it from being tried again at every character
+            thought["open_pattern"] = r"\G" + thought["open_pattern"].replace(LOOKAHEAD, rf"(?=(?>{value}|[\s\S])*?")
     elif "string_delims" in options:
         value = "|".join(".*?".join(map(re.escape, pair)) for pair in options["string_delims"])
     if close := calls.pop("close_pattern", None) or re.escape(calls.pop("close", "")):

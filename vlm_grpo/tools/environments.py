@@ -6,12 +6,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_grpo.errors import ConfigError, Stopped, VLMGRPOError
-from vlm_grpo.tools.values import plain
+from vlm_grpo.rewards.event_loop import submit
 from vlm_grpo.tools.workers import Call, ToolThread, ToolTimeout
 from vlm_grpo.tools.zoom import Zoom
 
@@ -25,76 +24,57 @@ class ToolError(VLMGRPOError):
     """A user's environment could not be set up or scored, or a tool returned what the model cannot be given."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Seat:
     """What one episode at a time uses. With plain tools alone, it has no environment."""
 
     worker: ToolThread
-    environment: Any
-
-    def tools(self, functions: Sequence[Tool]) -> list[Tool]:
-        # They are listed on the class, since listing them on the object would run its properties.
-        names = [name for name, _ in inspect.getmembers(type(self.environment), inspect.isfunction)]
-        return [*functions, *(getattr(self.environment, n) for n in names if n not in NOT_TOOLS and n[0] != "_")]
-
-    def state(self) -> dict[str, object]:
-        """The environment's public attributes that a checkpoint can hold."""
-        state: dict[str, object] = {}
-        for name, value in list(getattr(self.environment, "__dict__", {}).items()):
-            with suppress(TypeError, ValueError, RuntimeError, OverflowError):
-                state |= {} if name.startswith("_") else {name: plain(value)}
-        return state
-
-
-@dataclass(eq=False)
-class Lease:
-    """Keeps an environment from being reset while a reward may still look at it."""
-
-    environment: object
+    environment: Any = None
 
 
 class Kind:
-    def __init__(self, functions: Sequence[Tool], factory: Call | None, is_routed: bool) -> None:
-        self.functions, self._factory = functions, factory
-        self.is_routed = is_routed  # whether a row's `environment` chooses it
+    def __init__(self, functions: Sequence[Tool], factory: Call | None) -> None:
+        """It builds the first environment, to learn its tools."""
+        self._functions, self._factory = functions, factory
         self._idle: deque[Seat] = deque()
-
-    async def probe(self) -> None:
-        """Build the first environment, to learn its tools."""
         try:
             with suppress(ValueError):  # a class written in C
-                inspect.signature(self._factory or object).bind()
+                inspect.signature(factory or object).bind()
         except TypeError as error:
             raise ConfigError(
-                f"The environment {getattr(self._factory, '__name__', 'factory')} is {error}. It is built with none, "
+                f"The environment {getattr(factory, '__name__', 'factory')} is {error}. It is built with none, "
                 "so give that a default. A function that the model should call goes in --tools."
             ) from None
-        seat = await self.take(0)
+        seat = submit(self.take(0), "episodes").result()
         self.type, self.zooms = type(seat.environment), isinstance(seat.environment, Zoom)
-        if self._factory and not callable(getattr(seat.environment, "reset", None)):
+        if factory and not callable(getattr(seat.environment, "reset", None)):
             raise ConfigError(
                 f"The environment {self.type.__name__} has no `reset`. Add `def reset(self, **row)`. If it is a plain "
                 "function that the model should call, pass it as one of the tools."
             )
         self.has_reward = callable(getattr(seat.environment, "get_reward", None))
-        self.described = [_schema(tool) for tool in seat.tools(self.functions)]
-        self.schemas = self.described  # as the model reads them, which may depend on the model
+        self.schemas = [_schema(tool) for tool in self.tools(seat)]
         self.names = [schema["function"]["name"] for schema in self.schemas]
         if twice := sorted({name for name in self.names if self.names.count(name) > 1}):
             raise ConfigError(f"Two tools are named {twice[0]}. Rename one, or leave it out.")
         self._idle.append(seat)
 
+    def tools(self, seat: Seat) -> list[Tool]:
+        # They are listed on the class, since listing them on the object would run its properties.
+        names = [name for name, _ in inspect.getmembers(type(seat.environment), inspect.isfunction)]
+        return [*self._functions, *(getattr(seat.environment, n) for n in names if n not in NOT_TOOLS and n[0] != "_")]
+
     async def take(self, seconds: float) -> Seat:
         with suppress(IndexError):
             return self._idle.popleft()
-        worker = ToolThread()
-        if self._factory is None:
-            return Seat(worker, None)
-        return Seat(worker, await must_work(worker, self._factory, seconds, "Building the environment"))
+        seat = Seat(ToolThread())
+        if self._factory is not None:
+            seat.environment = await must_work(seat.worker, self._factory, seconds, "Building the environment")
+        return seat
 
-    def lend(self, seat: Seat) -> Lease:
-        """The seat is free again when the lease is gone, unless an overdue call may still be using it."""
-        lease = Lease(seat.environment)
+    def lend(self, seat: Seat) -> Seat:
+        """A copy, for the rewards. The seat is free once that is gone, unless an overdue call may still be using it."""
+        lease = replace(seat)
         if not seat.worker.was_overdue:
             weakref.finalize(lease, self._idle.append, seat)
         return lease
@@ -116,13 +96,6 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].name != "_run" else ""
     return f"{type(error).__name__}: {error}{place}"
-
-
-def with_row(reset: Tool, row: dict[str, object]) -> Call:
-    """We pass more keywords than TRL does, so a `reset` with no **kwargs gets only those that it names."""
-    parameters = inspect.signature(reset).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return partial(reset, **{name: value for name, value in row.items() if takes_all or name in parameters})
 
 
 def _schema(tool: Tool) -> Schema:

@@ -2,9 +2,11 @@
 
 import asyncio
 import copy
+import inspect
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -16,13 +18,13 @@ from vlm_grpo.engines.base import Job
 from vlm_grpo.errors import Stopped
 from vlm_grpo.families import Family
 from vlm_grpo.markers import THINK
-from vlm_grpo.records import Completion, Ending, Example, Group, Message, Prompt, Sampling, Span, ToolCall, Turn
+from vlm_grpo.records import Completion, Ending, Example, Group, Message, Prompt, Span, ToolCall, Turn
 from vlm_grpo.terminal import printable
 from vlm_grpo.tools.dialects import Dialect
-from vlm_grpo.tools.environments import Kind, Seat, Tool, ToolError, describe, must_work, with_row
+from vlm_grpo.tools.environments import Kind, Seat, Tool, ToolError, describe, must_work
 from vlm_grpo.tools.flags import ToolFlags
-from vlm_grpo.tools.replies import open_group, reply_span, tool_messages
-from vlm_grpo.tools.results import TooLarge, ToolResult
+from vlm_grpo.tools.replies import open_group, reply_span
+from vlm_grpo.tools.results import TooLarge, ToolResult, plain
 from vlm_grpo.tools.workers import Call, ToolTimeout
 from vlm_grpo.tools.zoom import BadRequest, Zoom
 
@@ -42,6 +44,7 @@ class Rules:
     kind_of: Callable[[Example], Kind]
     context_length: int
     slots: asyncio.Semaphore
+    is_routed: bool  # whether a row's `environment` chooses its kind
     _warned: set[str] = field(default_factory=set)
 
     @cached_property
@@ -90,7 +93,7 @@ class Episode:
             self.seat = await self.kind.take(self.flags.tool_timeout)
         if self.seat.environment is None:
             return None
-        if (returned := await self._must_work("reset", with_row(self.seat.environment.reset, self._row()))) is None:
+        if (returned := await self._must_work("reset", partial(self.seat.environment.reset, **self._row()))) is None:
             return None
         observation = await asyncio.to_thread(ToolResult.of, returned, f"{self.example.origin}: `reset`")
         self.images = len(observation.images)
@@ -103,36 +106,34 @@ class Episode:
 
     def begin(self, prompt: Prompt, opening: Span | None, observation: ToolResult | None) -> None:
         """An opening is the episode's own part of the prompt, so it does not count against the completion's length."""
-        self.prompt, self.turns = (
-            prompt,
-            [Turn([], [], opening, text=observation.text if observation else "")] if opening else [],
-        )
+        self.prompt = prompt
+        if opening:
+            self.turns.append(Turn([], [], opening, text=observation.text if observation else ""))
         length = len(prompt.ids) + (len(opening.ids) if opening else 0)
         self.room = max(1, min(self.job.sampling.max_tokens, self.rules.context_length - length))
 
     async def play(self, sample: Sample, first: Group | None) -> Completion:
         ending = None
         while ending is None:
-            sampling: Sampling = replace(self.job.sampling, n=1, max_tokens=self.room)
+            sampling = replace(self.job.sampling, n=1, max_tokens=self.room)
             seed = self._seed(1 + len(self.versions))
             group, first = first or await sample(Job(self.prompt.continued(self.turns), sampling, seed)), None
             self.versions.append(group.version)
             ending = await self._take_turn(group.completions[0])
         completion = Completion(self.turns, group.completions[0].truncated, self.messages, ending)
-        environment = self.seat.environment
-        reward = (
-            self._number(await self._must_work("get_reward", environment.get_reward)) if self.kind.has_reward else None
-        )
+        environment, reward = self.seat.environment, None
+        if self.kind.has_reward:
+            reward = self._number(await self._must_work("get_reward", environment.get_reward))
         if isinstance(environment, Zoom):
             environment._forget()
-        state, lease = self.seat.state(), self.kind.lend(self.seat)
+        lease = self.kind.lend(self.seat)
         if environment is None:
             return completion
         return replace(
             completion,
             environment=lease,
             environment_name=type(environment).__name__,
-            environment_state=state,
+            environment_state=_state(environment),
             environment_reward=reward,
         )
 
@@ -161,9 +162,9 @@ class Episode:
         return await self._answer(turn, calls)
 
     async def _answer(self, turn: Turn, calls: list[dict[str, Any]]) -> Ending | None:
-        rules, names, results = self.rules, [call["name"] for call in calls], await self._run(calls)
+        rules, results = self.rules, await self._run(calls)
         made = [
-            ToolCall(call["name"], call["arguments"] if isinstance(call["arguments"], dict) else {}, r.failed, r.text)
+            ToolCall(r.name, call["arguments"] if isinstance(call["arguments"], dict) else {}, r.failed, r.text)
             for call, r in zip(calls, results, strict=True)
         ]
         self.turns[-1] = replace(turn, calls=tuple(made))
@@ -172,21 +173,19 @@ class Episode:
             return self._end_at("images", f"more images than max_tool_images={self.flags.max_tool_images}")
         text, stop_ids, reply = "".join(result.text for result in results), self.job.sampling.stop_ids, None
         if not await asyncio.to_thread(rules.family.template.is_far_over, text, self.room):
-            reply = await asyncio.to_thread(
-                reply_span, rules.family, self.dialect, self.example, names, results, stop_ids
-            )
+            reply = await asyncio.to_thread(reply_span, rules.family, self.dialect, self.example, results, stop_ids)
         if reply is None or len(reply.ids) >= self.room:
             size = f"{len(reply.ids):,} tokens" if reply else f"{len(text):,} characters"
             return self._end_at("length", f"{size}, and max_completion_length left {self.room:,} tokens")
         shown = tuple(replace(call, images=len(result.images)) for call, result in zip(made, results, strict=True))
         self.turns[-1] = replace(turn, calls=shown, reply=reply)
-        self.messages += tool_messages(names, results)
+        self.messages += [result.message for result in results]
         self.room -= len(reply.ids)
         return None
 
     async def _run(self, calls: list[dict[str, Any]]) -> list[ToolResult]:
         """As in TRL, a turn's plain functions run one after the other, and its async ones together."""
-        tools = {tool.__name__: tool for tool in self.seat.tools(self.kind.functions)}
+        tools = {tool.__name__: tool for tool in self.kind.tools(self.seat)}
         in_order = asyncio.Lock()
 
         async def run(call: dict[str, Any]) -> ToolResult:
@@ -195,7 +194,8 @@ class Episode:
             async with asyncio.Lock() if asyncio.iscoroutinefunction(tool) else in_order:
                 return await self._call(tool, call["arguments"])
 
-        return await _all([run(call) for call in calls])
+        results = await _all([run(call) for call in calls])
+        return [replace(result, name=call["name"]) for call, result in zip(calls, results, strict=True)]
 
     async def _call(self, tool: Tool, arguments: object) -> ToolResult:
         what = f"{self.example.origin}: the tool `{tool.__name__}`"
@@ -230,13 +230,17 @@ class Episode:
         convention = self.rules.family.box_convention or "original"  # as rewards get it
         row = {"box_convention": convention, "group_seed": self.job.seed, "episode_seed": self._seed(0)}
         row |= copy.deepcopy(example.columns | {"prompt": example.prompt}) if own else {}
-        if self.kind.is_routed:
+        if self.rules.is_routed:
             row.pop("environment", None)
         images, resized = (
             [LazyImage(image.size, image.copy) if own else image for image in each]
             for each in (example.images, self.job.prompt.images)
         )
-        return row | {"image": next(iter(images), None), "images": images, "resized_images": resized}
+        row |= {"image": next(iter(images), None), "images": images, "resized_images": resized}
+        # We pass more keywords than TRL does, so a `reset` with no **kwargs gets only those that it names.
+        parameters = inspect.signature(self.seat.environment.reset).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return {name: value for name, value in row.items() if takes_all or name in parameters}
 
     def _seed(self, use: int) -> int:
         """It depends on the episode alone, and not on the order in which turns reach the engine."""
@@ -255,6 +259,15 @@ class Episode:
         message = f"{self.example.origin}: the tools returned {cause}. A result is never cut, so the episode ends here."
         self.rules.warn_once(limit, message)
         return limit
+
+
+def _state(environment: object) -> dict[str, object]:
+    """Its public attributes that a checkpoint can hold."""
+    state: dict[str, object] = {}
+    for name, value in list(getattr(environment, "__dict__", {}).items()):
+        with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            state |= {} if name.startswith("_") else {name: plain(value)}
+    return state
 
 
 async def _all(steps: list[Awaitable[Item]]) -> list[Item]:

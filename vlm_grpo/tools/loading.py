@@ -1,17 +1,17 @@
-"""From what a user types to functions and environment factories."""
+"""From what a user types to the kinds of episode."""
 
 import inspect
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.rewards.registry import load_callable
-from vlm_grpo.tools.environments import Tool
-from vlm_grpo.tools.workers import Call
+from vlm_grpo.tools.environments import Kind, Tool
 from vlm_grpo.tools.zoom import Zoom
 
-Factories = dict[str | None, Call]  # by the value of a row's `environment`; None is for every row
+Kinds = dict[str | None, Kind]  # by the value of a row's `environment`; None is for every row
 
 BUILT_IN = {"zoom": Zoom}
 OFF = "none"  # overrides a recipe's
@@ -21,7 +21,7 @@ def listed(specs: object) -> list[Any]:
     return [] if specs is None else list(specs) if isinstance(specs, list | tuple) else [specs]
 
 
-def load_tools(tools: list[object], environments: list[object]) -> tuple[list[Tool], Factories]:
+def load_kinds(tools: list[object], environments: list[object], zoom_pixels: int) -> Kinds:
     """A class among the `tools` is an environment, so that `--tools zoom` works."""
     loaded = [_load(spec, "tool") for spec in tools if spec != OFF]
     named = [pair for spec in environments if spec != OFF for pair in _named(spec)]
@@ -32,7 +32,10 @@ def load_tools(tools: list[object], environments: list[object]) -> tuple[list[To
             f"{len(named)} environments were given, and an episode has one. Give each a name of its own, as "
             "--environment a=zoom b=file.py:Class, and give the rows an `environment` column."
         )
-    return [each for each in loaded if not inspect.isclass(each)], factories
+    functions, zoom = [each for each in loaded if not inspect.isclass(each)], partial(Zoom, zoom_pixels)
+    if functions and not factories:
+        return {None: Kind(functions, None)}
+    return {name: Kind(functions, zoom if factory is Zoom else factory) for name, factory in factories.items()}
 
 
 def _named(spec: object) -> list[tuple[str | None, object]]:

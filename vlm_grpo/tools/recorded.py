@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 from os.path import commonprefix
@@ -57,7 +58,8 @@ class Recordings:
             ids = _turn_ids(dialect, example, message, not turns, stop_ids)
             try:
                 results = [ToolResult.of(parts_of(answer), f"{example.origin}: a tool") for answer in answers]
-                reply = reply_span(self.family, dialect, example, names, results, stop_ids) if answers else None
+                results = [replace(result, name=name) for result, name in zip(results, names, strict=False)]
+                reply = reply_span(self.family, dialect, example, results, stop_ids) if answers else None
             except ToolError as error:
                 raise DataError(str(error)) from error
             turns.append(Turn(ids, None, reply))

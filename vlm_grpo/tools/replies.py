@@ -7,28 +7,19 @@ from os.path import commonprefix
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.families.prompting import prompt_text
-from vlm_grpo.records import Example, Message, Prompt, Span
+from vlm_grpo.records import Example, Prompt, Span
 from vlm_grpo.tools.dialects import Dialect
 from vlm_grpo.tools.environments import ToolError
 from vlm_grpo.tools.results import ToolResult, joined, parts_of
 
 
-def tool_messages(names: Sequence[str], results: Sequence[ToolResult]) -> list[Message]:
-    return [{"role": "tool", "name": name, "content": each.content} for name, each in zip(names, results, strict=True)]
-
-
 def reply_span(
-    family: Family,
-    dialect: Dialect,
-    example: Example,
-    names: Sequence[str],
-    results: Sequence[ToolResult],
-    stop_ids: Collection[int],
+    family: Family, dialect: Dialect, example: Example, results: Sequence[ToolResult], stop_ids: Collection[int]
 ) -> Span:
-    """What follows a turn that called the tools `names`. Earlier tokens are never tokenised again."""
+    """What follows a turn whose calls gave these results. Earlier tokens are never tokenised again."""
     images = [image for result in results for image in result.images]
     family.check_sees(example, images, "a tool returned an image")
-    text = dialect.reply(tool_messages(names, results))
+    text = dialect.reply([result.message for result in results])
     if images and text.count(family.processor.image_token) != len(images):
         raise ToolError(
             f"{example.origin}: a tool returned an image, and this chat template leaves images out of a tool's result. "
@@ -77,7 +68,7 @@ def _observed(family: Family, example: Example, observation: ToolResult | None) 
         return example
     assert isinstance(example.prompt, list)
     *earlier, last = example.prompt
-    parts = joined([*parts_of(last), *family.template.as_text(observation.parts)])
+    parts = joined([*parts_of(last), *family.template.as_text(parts_of(observation.message))])
     return replace(example, prompt=[*earlier, last | {"content": parts}], images=[*example.images, *observation.images])
 
 

@@ -1,7 +1,9 @@
-"""What a tool or `reset` returned, as the parts of a message."""
+"""What a tool or `reset` returned, as the parts of a message, and the bounds on such values."""
 
+import json
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,13 @@ from torch import Tensor
 
 from vlm_grpo.data.images import decode_image
 from vlm_grpo.data.layouts.chat import Part, text_part
-from vlm_grpo.data.limits import MAX_ROW_PIXELS, MAX_TEXT_CHARACTERS
+from vlm_grpo.data.limits import MAX_DEPTH, MAX_ROW_PIXELS, MAX_TEXT_CHARACTERS
 from vlm_grpo.errors import DataError
+from vlm_grpo.markers import text_of
 from vlm_grpo.records import Crop, Message
 from vlm_grpo.tools.environments import ToolError
-from vlm_grpo.tools.values import walk
 
+MAX_BITS = 2000  # of an integer; `torch.load` cannot read a checkpoint that holds a much longer one
 FILE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 SMALLEST_SIDE = 32  # of an array that is taken for an image; NumPy would print only its corners
 BLANK = (128, 128, 128)
@@ -32,6 +35,7 @@ class ToolResult:
     images: list[Image.Image] = field(default_factory=list)
     crops: list[Crop | None] = field(default_factory=list)
     failed: bool = False
+    name: str = ""  # of the tool
 
     @classmethod
     def of_error(cls, error: BaseException | str) -> "ToolResult":
@@ -69,12 +73,12 @@ class ToolResult:
         return cls(joined(parts), images, crops)
 
     @property
-    def parts(self) -> list[Part]:
-        return parts_of({"content": self.content})
+    def message(self) -> Message:
+        return {"role": "tool", "name": self.name, "content": self.content}
 
     @property
     def text(self) -> str:
-        return "".join(part.get("text", "") for part in self.parts)
+        return text_of(self.message)
 
 
 def parts_of(message: Message) -> list[Part]:
@@ -91,9 +95,27 @@ def joined(parts: list[Part]) -> list[Part]:
     return whole
 
 
+def plain(value: object, allow_nan: bool = True) -> Any:
+    """A copy that a checkpoint can hold."""
+    if any(isinstance(item, int) and item.bit_length() > MAX_BITS for item in _walk(value)):
+        raise OverflowError("holds too long a number")
+    return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=allow_nan).encode(errors="replace"))
+
+
+def _walk(value: object, depth: int = MAX_DEPTH) -> Iterator[object]:
+    """The value, and all that is inside it."""
+    if depth < 0:
+        raise OverflowError(f"is nested over {MAX_DEPTH} deep")
+    yield value
+    value = getattr(value, "__dict__", ()) if is_dataclass(type(value)) else value
+    if isinstance(value, dict | list | tuple | set | deque):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _walk(item, depth - 1)
+
+
 def _check_size(value: object) -> None:
     characters = pixels = 0
-    for item in walk(value):
+    for item in _walk(value):
         characters += max(len(item), 1) if isinstance(item, str | bytes) else 1
         pixels += item.width * item.height if isinstance(item, Image.Image) else 0
         if characters > MAX_TEXT_CHARACTERS or pixels > MAX_ROW_PIXELS:
@@ -108,7 +130,7 @@ def _is_block(item: object) -> bool:
 
 
 def _text(value: object, what: str) -> str:
-    if any(map(_is_image, walk(value))):
+    if any(map(_is_image, _walk(value))):
         raise ToolError(f"{what} returned an image in or as a {type(value).__name__}, where it would be lost. {HOW}")
     if isinstance(value, Iterator):
         raise ToolError(f"{what} returned a {type(value).__name__}, whose items would be lost. {HOW}")

@@ -12,11 +12,10 @@ from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Example
 from vlm_grpo.rewards.episodes import EnvironmentReward, ZoomReward
-from vlm_grpo.rewards.event_loop import submit
 from vlm_grpo.rewards.registry import built_in
-from vlm_grpo.tools.environments import Kind, Tool
+from vlm_grpo.tools.environments import Kind
 from vlm_grpo.tools.flags import ToolFlags
-from vlm_grpo.tools.loading import OFF, Factories, listed, load_tools
+from vlm_grpo.tools.loading import OFF, Kinds, listed, load_kinds
 from vlm_grpo.tools.zoom import Zoom, name_coordinates
 
 if TYPE_CHECKING:
@@ -31,17 +30,9 @@ class Toolbox:
 
     rules: Rules  # set by `attach`
 
-    def __init__(
-        self, functions: Sequence[Tool], factories: Factories, flags: ToolFlags, convention: str | None
-    ) -> None:
-        self.flags, self._convention = flags, convention
-        kinds: dict[str | None, Any] = {None: None} if functions and not factories else factories
-        self._kinds = {
-            name: Kind(functions, partial(Zoom, flags.zoom_pixels) if factory is Zoom else factory, name is not None)
-            for name, factory in kinds.items()
-        }
-        for kind in self._kinds.values():
-            submit(kind.probe(), "episodes").result()
+    def __init__(self, kinds: Kinds, flags: ToolFlags, convention: str | None) -> None:
+        self._kinds, self.flags, self._convention = kinds, flags, convention
+        self._zooms = any(kind.zooms for kind in kinds.values())
 
     @staticmethod
     def of(parsed: object, tools: object = None, environment_factory: object = None) -> Toolbox:
@@ -50,7 +41,7 @@ class Toolbox:
             return tools
         flags = flags_of(ToolFlags, parsed)
         specs = listed(flags.tools) + listed(tools), listed(flags.environment) + listed(environment_factory)
-        toolbox = Toolbox(*load_tools(*specs), flags, getattr(parsed, "box_convention", None))
+        toolbox = Toolbox(load_kinds(*specs, flags.zoom_pixels), flags, getattr(parsed, "box_convention", None))
         if not any(spec == OFF for spec in specs[0] + specs[1]):
             toolbox._refuse_idle_flags(is_recorded=not hasattr(parsed, "max_tool_images"))
         return toolbox
@@ -85,7 +76,7 @@ class Toolbox:
         return [*rewards, *map(EnvironmentReward, own)], None if weights is None else [*weights, *[1.0] * len(own)]
 
     def check_convention(self, of_task: str | None) -> None:
-        if of_task not in (None, self._convention) and any(kind.zooms for kind in self._kinds.values()):
+        if of_task not in (None, self._convention) and self._zooms:
             raise ConfigError(
                 f"A task has box_convention={of_task}, and `zoom` has the run's. Set it for the whole run."
             )
@@ -107,16 +98,13 @@ class Toolbox:
         from vlm_grpo.tools.dialects import choose_dialect
         from vlm_grpo.tools.episodes import Rules
 
-        zooms = [kind for kind in self._kinds.values() if kind.zooms]
-        if zooms and not family.has_tower:
+        if self._zooms and not family.has_tower:
             raise ConfigError("`zoom` returns images, and this is a text-only model. Choose a vision-language model.")
-        if zooms and not self.flags.max_tool_images:
+        if self._zooms and not self.flags.max_tool_images:
             raise ConfigError("`zoom` returns images, and max_tool_images is 0. Raise it.")
-        family.box_convention = self._convention or family.box_convention
-        for kind in zooms:  # the prompt tells the model, so from now on the rewards know them too
-            family.box_convention = family.box_convention or "thousandths"
-            kind.schemas = [name_coordinates(schema, family.box_convention) for schema in kind.described]
-        placeholder = family.processor.image_token if zooms else ""
+        # The prompt tells the model zoom's coordinates, so from now on the rewards know them too.
+        family.box_convention = self._convention or family.box_convention or ("thousandths" if self._zooms else None)
+        placeholder = family.processor.image_token if self._zooms else ""
         self.rules = Rules(
             family=family,
             dialect=choose_dialect(family.template, self.flags.tool_call_format, placeholder),
@@ -124,6 +112,7 @@ class Toolbox:
             kind_of=self._kind_of,
             context_length=context_length or family.context_length,
             slots=asyncio.Semaphore(self.flags.tool_concurrency),
+            is_routed=None not in self._kinds,
         )
         family.template.with_tools = self._offer
 
@@ -136,13 +125,14 @@ class Toolbox:
         return EpisodeEngine(engine, self.rules)
 
     def _offer(self, example: Example) -> Offer:
-        kind, written = self._kind_of(example), example.columns.get("box_convention")
-        if kind.zooms and written and written != (asked := self.rules.family.box_convention):
+        kind, asked = self._kind_of(example), str(self.rules.family.box_convention)
+        if kind.zooms and (written := example.columns.get("box_convention")) and written != asked:
             raise DataError(
                 f"{example.origin}: its boxes are in `{written}` coordinates, and `zoom` asks for `{asked}`. Pass "
                 f"--box_convention {written}, to `sft` and `train` alike."
             )
-        return partial(self.rules.dialect.for_prompt(example.prompt).render, tools=kind.schemas)
+        schemas = [name_coordinates(schema, asked) for schema in kind.schemas] if kind.zooms else kind.schemas
+        return partial(self.rules.dialect.for_prompt(example.prompt).render, tools=schemas)
 
     def _kind_of(self, example: Example) -> Kind:
         name = None if None in self._kinds else example.columns.get("environment")

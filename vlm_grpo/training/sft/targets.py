@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from vlm_grpo.errors import DataError
-from vlm_grpo.markers import ANSWER, END_THINK, THINK, instructions, with_think_tags
+from vlm_grpo.markers import ANSWER, END_THINK, THINK, instructions, text_of, with_think_tags
 from vlm_grpo.records import Example
-from vlm_grpo.tools.results import parts_of
 
 
 def as_asked(example: Example, answer: str) -> str:
@@ -36,5 +35,5 @@ def ending_as_asked(example: Example) -> Example:
     if last["role"] != "assistant" or last.get("tool_calls"):
         return example
     thought = f"{THINK}{last['reasoning_content']}{END_THINK}" if last.get("reasoning_content") else ""
-    said = as_asked(example, thought + "".join(part.get("text", "") for part in parts_of(last)))
+    said = as_asked(example, thought + text_of(last))
     return replace(example, episode=[*earlier, last | {"content": said.removeprefix(thought)}])
