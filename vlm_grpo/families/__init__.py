@@ -11,8 +11,7 @@ from vlm_grpo.families.layers import why_not_packable
 from vlm_grpo.families.onevision import OneVision
 from vlm_grpo.families.other_vision import OtherVision
 from vlm_grpo.families.pretrained import load_config, load_processor
-from vlm_grpo.families.qwen import GLM4V
-from vlm_grpo.families.qwen_video import Qwen2VL, Qwen3VL, Qwen25VL
+from vlm_grpo.families.qwen import GLM4V, Qwen2VL, Qwen3VL, Qwen25VL
 from vlm_grpo.families.smolvlm import SmolVLM, SmolVLM2
 from vlm_grpo.families.template import Processor
 

@@ -84,7 +84,7 @@ def active_layers(model: nn.Module) -> dict[str, tuple[LoraLayer, str]]:
     return {name: (layer, each) for name, layer in layers for each in layer.active_adapters if each in layer.r}
 
 
-def adapts_encoder(model: Any) -> bool:
+def adapts_encoder(model: PreTrainedModel) -> bool:
     decoder = {*model.get_decoder().modules(), model.get_output_embeddings()}
     return any(layer not in decoder for layer, _ in active_layers(model).values())
 

@@ -1,7 +1,5 @@
 """Gemma 3 and 4: sliding windows, and images whose tokens see each other in both directions."""
 
-from functools import cached_property
-
 from vlm_grpo.families.base import Family
 from vlm_grpo.families.layers import FULL, SLIDING
 
@@ -23,7 +21,7 @@ class Gemma4(Family):
     token_types = ("mm_token_type_ids",)
     splits_features = True
 
-    @cached_property
+    @property
     def whole_image_kinds(self) -> tuple[str, ...]:  # type: ignore[override]
         return (SLIDING,) if self.config.text_config.use_bidirectional_attention == "vision" else ()
 

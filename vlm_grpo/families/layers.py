@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 # The language models whose shared pass is tested against stock TRL, alone or inside a vision model.
 PACKABLE = {
@@ -38,16 +39,16 @@ class Layer:
     delta_net: Any = None
 
 
-def layer_kinds(text_config: Any) -> list[str]:
+def layer_kinds(text_config: PreTrainedConfig) -> list[str]:
     plain = SLIDING if getattr(text_config, "sliding_window", None) else FULL
     return getattr(text_config, "layer_types", None) or [plain] * text_config.num_hidden_layers
 
 
-def window_of(text_config: Any, layer: int) -> int | None:
+def window_of(text_config: PreTrainedConfig, layer: int) -> int | None:
     return text_config.sliding_window if layer_kinds(text_config)[layer] == SLIDING else None
 
 
-def layers_of(model: Any, whole_image_kinds: Collection[str] = ()) -> list[Layer]:
+def layers_of(model: PreTrainedModel, whole_image_kinds: Collection[str] = ()) -> list[Layer]:
     decoder = model.get_decoder()
     config = decoder.config
     return [
@@ -64,7 +65,7 @@ def norms_of(model: nn.Module) -> dict[NormForm, list[nn.Module]]:
     return {form: [module for module in own if type(module).__name__ in names] for form, names in NORMS.items()}
 
 
-def why_not_packable(text_config: Any) -> str | None:
+def why_not_packable(text_config: PreTrainedConfig) -> str | None:
     if text_config.model_type not in PACKABLE:
         return f"packing is not known to be exact for {text_config.model_type}"
     if unknown := sorted(set(layer_kinds(text_config)) - {FULL, SLIDING, LINEAR}):

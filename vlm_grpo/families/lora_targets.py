@@ -2,15 +2,15 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
-from peft import LoraConfig
+from peft import LoraConfig, PeftConfig
 from torch import nn
+from transformers import PreTrainedModel
 
 ALL = "all-linear"
 
 
-def with_targets(config: Any, model: Any) -> Any:
+def with_targets(config: PeftConfig, model: PreTrainedModel) -> PeftConfig:
     """A PEFT config whose targets work for `model`, which may be on the meta device.
 
     With none given, they are all linear layers of the language model. Those, and `all-linear`, include the experts,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -13,22 +14,17 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
     modeling_utils,
 )
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import CONFIG, adapter_config, attach, base_of
 from vlm_grpo.families.expert_layout import keep_hub_layout
+from vlm_grpo.families.template import Processor
 
 OUTDATED = "outdated.txt"  # beside a run's final model, once the run has saved a later checkpoint
-
-
-def refuse_outdated(name_or_path: str) -> None:
-    if (mark := Path(name_or_path, OUTDATED)).is_file():
-        raise ConfigError(
-            f"The model in {name_or_path} is from before its run was extended, and the run has not ended again. For "
-            f"the later weights, give one of its checkpoint-N folders. To use these, delete {mark}."
-        )
 
 
 @contextmanager
@@ -48,9 +44,13 @@ def refusing_missing_weights() -> Iterator[None]:
         yield
 
 
-def load_config(name_or_path: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+def load_config(name_or_path: str, trust_remote_code: bool = False, revision: str | None = None) -> PreTrainedConfig:
     """Every command reads the config before the weights."""
-    refuse_outdated(name_or_path)
+    if (mark := Path(name_or_path, OUTDATED)).is_file():
+        raise ConfigError(
+            f"The model in {name_or_path} is from before its run was extended, and the run has not ended again. For "
+            f"the later weights, give one of its checkpoint-N folders. To use these, delete {mark}."
+        )
     base, revision = base_of(name_or_path, revision)
     try:
         config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code, revision=revision)
@@ -60,7 +60,9 @@ def load_config(name_or_path: str, trust_remote_code: bool = False, revision: st
     return config
 
 
-def load_processor(name_or_path: str, config: Any, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+def load_processor(
+    name_or_path: str, config: PreTrainedConfig, trust_remote_code: bool, revision: str | None
+) -> Processor:
     """An adapter's own if it has one, since that holds the pixel limits of its training."""
     source, revision = base_of(name_or_path, revision)
     has_images = hasattr(config, "vision_config")
@@ -73,15 +75,16 @@ def load_processor(name_or_path: str, config: Any, trust_remote_code: bool = Fal
         raise _unloadable(name_or_path, source, error) from error
 
 
-def load_model(name_or_path: str, dtype: Any, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+def load_model(
+    name_or_path: str, dtype: torch.dtype | str, trust_remote_code: bool = False, revision: str | None = None
+) -> PreTrainedModel:
     """On the CPU, for inference. An adapter's folder gives a `PeftModel`."""
     base, revision = base_of(name_or_path, revision)
-    source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
-    has_images = hasattr(load_config(name_or_path, **source), "vision_config")
+    has_images = hasattr(load_config(name_or_path, trust_remote_code, revision), "vision_config")
     loader = AutoModelForImageTextToText if has_images else AutoModelForCausalLM
     try:
         with refusing_missing_weights():
-            model = loader.from_pretrained(base, dtype=dtype, **source)
+            model = loader.from_pretrained(base, dtype=dtype, trust_remote_code=trust_remote_code, revision=revision)
     except (OSError, ValueError, SafetensorError) as error:
         raise ConfigError(f"Cannot load the weights of {base!r}: {error}") from error
     return (attach(model, name_or_path, revision) if adapter_config(name_or_path) else model).eval()

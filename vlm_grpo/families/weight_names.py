@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vlm_grpo.families.base import Family
@@ -53,7 +53,7 @@ def engine_view(family: Family, model: nn.Module, dtype: torch.dtype, model_impl
     return _smolvlm_view(family, model, dtype) if isinstance(family, SmolVLM) else EngineView()
 
 
-def _siglip_view(config: Any) -> EngineView:
+def _siglip_view(config: PreTrainedConfig) -> EngineView:
     """vLLM nests the tower one level deeper, and builds it only as far as the layer whose output is used."""
     unused = ["head."]
     if (taps := getattr(config, "vision_feature_layer", None)) is not None:
@@ -76,7 +76,7 @@ def _smolvlm_view(family: SmolVLM, model: nn.Module, dtype: torch.dtype) -> Engi
 
 
 @torch.no_grad()
-def _position_rows(embeddings_class: type, config: Any, tile: int, dtype: torch.dtype) -> Tensor:
+def _position_rows(embeddings_class: type, config: PreTrainedConfig, tile: int, dtype: torch.dtype) -> Tensor:
     """Watch a spare copy of the policy's layer choose them: the choice depends on how it rounds in `dtype`."""
     with torch.random.fork_rng(devices=[]):  # a restart must not move the run's random state
         embeddings = embeddings_class(config).to(dtype)

@@ -1,21 +1,42 @@
 """The supervised warm start: TRL's `SFTTrainer` on our rows, prompts and checkpoints."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from datasets import Dataset
+from torch.utils.data import Sampler
 from trl import SFTTrainer
 
 from vlm_grpo.data import Examples
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.families.pretrained import refusing_missing_weights
 from vlm_grpo.runlog.facts import RunFacts, TaskFacts
+from vlm_grpo.sampling.uniform import without
 from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.held_out import without_leaks
 from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.sft.batches import Collator
 from vlm_grpo.training.sft.config import VLMSFTConfig
-from vlm_grpo.training.sft.order import Shuffled
+
+
+@dataclass
+class Shuffled(Sampler[int]):
+    """The order that accelerate gives the Trainer, in which rows keep their places when others are dropped."""
+
+    rows: int
+    dropped: list[int]
+    seed: int
+    epoch: int = 0
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        order = torch.randperm(self.rows + len(self.dropped), generator=generator)
+        return iter(without(order.numpy(), self.dropped).tolist())
 
 
 class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
@@ -23,16 +44,11 @@ class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
     _order: Shuffled | None = None
 
     def __init__(
-        self,
-        args: VLMSFTConfig,
-        collator: Collator,
-        train_rows: Any,
-        eval_sets: dict[str, Any] | None = None,
-        **options: Any,
+        self, args: VLMSFTConfig, collator: Collator, train_rows: Dataset, eval_sets: dict[str, Dataset], **options: Any
     ) -> None:
         self.ranks = Ranks(args.ddp_timeout)
-        held_out = {name: Examples(rows, args.prompt_style) for name, rows in (eval_sets or {}).items()}
-        train_examples = without_leaks(Examples(train_rows, args.prompt_style), eval_sets or {}, self.ranks)
+        held_out = {name: Examples(rows, args.prompt_style) for name, rows in eval_sets.items()}
+        train_examples = without_leaks(Examples(train_rows, args.prompt_style), eval_sets, self.ranks)
         family, collator.dummy_image = collator.family, self.ranks.size > 1
         # The parent wants a `Dataset` to look at, and must not tokenise it.
         data = {"train_dataset": Dataset.from_list([{"text": ""}]), "eval_dataset": held_out or None}
@@ -58,7 +74,7 @@ class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
             checkpoint=self.checkpoints.resumed_from,
         )
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+    def _get_train_sampler(self, train_dataset: Examples | None = None) -> Sampler[int]:
         if self.args.train_sampling_strategy == "sequential":
             return super()._get_train_sampler(train_dataset)
         dropped = self.checkpoints.identity.dropped if self.checkpoints.resume else []
