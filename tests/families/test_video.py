@@ -147,8 +147,15 @@ def test_beside_a_video_smolvlm2_takes_a_tools_image_as_one_tile_too(tiny_model)
 
 def test_a_prompt_with_no_place_for_its_video_is_refused(tiny_model):
     example = Example(0, "Row 0", "<|video_pad|>What?", videos=[tiny.noise_video(0)])
-    with pytest.raises(DataError, match="Row 0 has 1 video.*wrote 0 and 0"):
+    with pytest.raises(DataError, match="Row 0 has 1 video.*wrote 0 placeholder"):
         family_from_pretrained(tiny_model()).encode(example)
+
+
+def test_an_image_with_no_place_beside_a_video_is_refused_before_decoding(tiny_model, decoded):
+    example = tiny.example(images=[tiny.noise_image(0)], videos=[tiny.noise_video(0)], order=["video"])
+    with pytest.raises(DataError, match="Row 0 has 1 image.*wrote 0 placeholder"):
+        family_from_pretrained(tiny_model()).encode(example)
+    assert not decoded
 
 
 @pytest.mark.parametrize("kind", ["text", "smolvlm", "glm4v", "gemma4", "llava"])
