@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.training.fixtures import assert_close, gradients, history, make_train
 from vlm_grpo.engines.hf.engine import TransformersEngine, generate_plainly
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families import family_from_pretrained, load_family
+from vlm_grpo.families.lora_targets import with_targets
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import packed_scores, padded_scores
 from vlm_grpo.records import Example, Sampling
@@ -62,10 +64,22 @@ def test_the_gradient_equals_stocks_with_split_groups_and_whole_ones(saved, tmp_
     ours, stock = (make_trainer(saved(name), tmp_path / str(stock), stock=stock, **flags) for stock in (False, True))
     for reorder in ("shuffle_sequence_dict", "permute_sequence_dict"):
         monkeypatch.setattr(f"trl.trainer.grpo_trainer.{reorder}", lambda rows, *_: rows)
+    tokens, means, compute_loss = [], {"kl": [], "entropy": []}, stock._compute_loss
+
+    def counted(model, inputs):
+        loss = compute_loss(model, inputs)
+        tokens.append(int(inputs["completion_mask"].sum()))
+        for key, values in means.items():
+            values.append(stock._metrics["train"][key][-1])
+        return loss
+
+    monkeypatch.setattr(stock, "_compute_loss", counted)
     assert_close(gradients(ours), gradients(stock))
     assert ours.passes.packed and ours.model.is_gradient_checkpointing
-    for key in ["kl", "entropy", *["aux_loss"] * stock.aux_loss_enabled]:
-        assert history(ours, key) == pytest.approx(history(stock, key), rel=1e-4), key
+    for key, values in means.items():  # we log a mean over the update's tokens, and stock one of micro-batches' means
+        assert history(ours, key) == pytest.approx([fmean(values, tokens)], rel=1e-4), key
+    if stock.aux_loss_enabled:
+        assert history(ours, "aux_loss") == pytest.approx(history(stock, "aux_loss"), rel=1e-4)
 
 
 @each_model
@@ -113,7 +127,8 @@ def test_lora_with_a_frozen_tower_that_runs_once_per_prompt(saved, tmp_path, nam
     rows = rows_for(name, range(4))
 
     def trainer(**flags):
-        lora = {"peft_config": LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")}
+        config = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+        lora = {"peft_config": with_targets(config, tiny.load(saved(name)))}  # stock's would leave out the experts
         flags |= {"max_steps": 2, "num_iterations": 2, "learning_rate": 0.5}  # with a KL, stock would thaw the tower
         return make_trainer(saved(name), tmp_path / str("stock" in flags), keywords=lora, rows=rows, **flags)
 

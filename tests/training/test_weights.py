@@ -79,4 +79,5 @@ def test_a_model_with_missing_weights_is_refused(tmp_path, capsys, command):
     weights = load_file(path := Path(tiny.save("qwen2_vl", tmp_path / "model"), "model.safetensors"))
     save_file({name: weight for name, weight in weights.items() if "up_proj" not in name}, path, {"format": "pt"})
     words = flags(model_name_or_path=path.parent, dataset_name=write_rows(tmp_path), output_dir=tmp_path / "run")
+    words += flags(question_template="{question}")  # the rows have no reasoning for `sft` to teach
     assert main([command, *words]) == 1 and "would be random" in capsys.readouterr().err
