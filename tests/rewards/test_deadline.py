@@ -68,3 +68,18 @@ Scorer([stuck], flags=RewardFlags(reward_deadline=0.1)).score_rows([{}], ["Row 0
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 1 and "Timeout" in result.stderr and "in stuck" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_reward_that_returns_leaves_a_tools_alarm_set():
+    script = """
+import time
+from vlm_grpo import alarms
+from vlm_grpo.rewards import Scorer
+alarms.PATIENCE = 0.2
+alarms.set_alarm("a tool", 0.1)
+Scorer([lambda **_: [1]]).score_rows([{}], ["Row 0"])
+time.sleep(30)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "Timeout" in result.stderr
