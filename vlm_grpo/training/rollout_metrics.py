@@ -7,6 +7,8 @@ from math import nan
 from statistics import fmean, stdev
 from typing import Any
 
+from trl.trainer.utils import redact_secrets
+
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.rewards import find_answer
@@ -69,9 +71,8 @@ def _accuracy(groups: Sequence[_Summary]) -> float:
 def rewards_own_metrics(pending: dict[str, list[float]], ranks: Ranks) -> dict[str, float]:
     """Empty what rewards gave `log_metric`. A name that one rank alone used is logged by all."""
     merged: dict[str, list[float]] = {}
-    for part in ranks.gather({name: list(map(float, values)) for name, values in pending.items()}):
-        for name, values in part.items():
-            merged.setdefault(name, []).extend(values)
+    for name, value in ranks.concat([(name, float(value)) for name, values in pending.items() for value in values]):
+        merged.setdefault(name, []).append(value)
     pending.clear()
     return {name: fmean(merged[name]) for name in sorted(merged)}
 
@@ -83,7 +84,7 @@ def fill_completions_table(
     rows: list[dict[str, Any]] = [
         {
             "prompt": group.example.prompt,
-            "completion": group.completions[at].messages
+            "completion": list(group.completions[at].messages or ())
             or (text if isinstance(group.example.prompt, str) else [{"role": "assistant", "content": text}]),
             "advantages": group.advantages[at] if group.advantages else 0.0,
             "images": group.prompt.images if with_images else None,
@@ -92,17 +93,14 @@ def fill_completions_table(
         for group in groups
         for at, text in enumerate(group.texts)
     ]
-    gathered = ranks.gather((rows, dict(extras)))
-    columns = sorted({name for _, own in gathered for name in own})
-    rewards = dict.fromkeys([*table["rewards"], *(n for own, _ in gathered for row in own for n in row["rewards"])])
-    for own_rows, own in gathered:
-        for at, row in enumerate(own_rows):
-            for key in ("prompt", "completion", "advantages", *["images"] * with_images):
-                table[key].append(row[key])
-            for name in rewards:  # those of a mixture's other tasks too
-                table["rewards"][name].append(row["rewards"].get(name, nan))
-            for name in columns:
-                table["extra"][name].append(own[name][at] if at < len(own.get(name, ())) else None)
+    for at, row in enumerate(rows):
+        row["extra"] = {name: values[at] for name, values in extras.items() if at < len(values)}
+    rows = ranks.concat(redact_secrets(rows))  # a tool may have printed the environment
+    for key in ("prompt", "completion", "advantages", *["images"] * with_images):
+        table[key].extend(row[key] for row in rows)
+    for key, blank in (("rewards", nan), ("extra", None)):  # each task of a mixture has its own
+        for name in dict.fromkeys([*table[key], *(name for row in rows for name in row[key])]):
+            table[key][name].extend(row[key].get(name, blank) for row in rows)
 
 
 def _summarise(group: ScoredGroup) -> _Summary:
