@@ -76,8 +76,7 @@ def restate(gold: str) -> str:
     calls = read_calls(gold)
     assert calls
     steps = [
-        f"Object {c.target}: the {c.function.removeprefix('change_')} changes to {c.value}."
-        for c in sorted(calls.unique)
+        f"Object {c.target}: the {c.function.removeprefix('change_')} changes to {c.value}." for c in sorted(set(calls))
     ]
     return f"<think>{' '.join(steps)}</think><answer>{gold}</answer>"
 

@@ -4,11 +4,10 @@ import inspect
 import logging
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from vlm_grpo.errors import RewardError, Stopped, VLMGRPOError
@@ -32,7 +31,7 @@ class RewardCall:
     hooks: dict[str, Any]
 
     def keywords(self, func: RewardFunction) -> dict[str, Any]:
-        settings = self.settings | (self.flags if built_in(func) else {})
+        settings = (self.flags if built_in(func) else {}) | self.settings
         columns = {
             name: [settings[name] if value is None else value for value in values] if name in settings else values
             for name, values in self.columns.items()
@@ -56,16 +55,15 @@ def call_rewards(funcs: dict[str, RewardFunction], batch: RewardCall, seconds: f
     """Async functions run side by side. `seconds` limits each call of a user's function; 0 is no limit."""
     started: dict[str, Future] = {}
     rewards = {}
-    limits = {name: partial(limited, name, func, batch.origins[0], seconds) for name, func in funcs.items()}
     try:
         for name, func in funcs.items():
-            with limits[name]():
+            with limited(name, func, batch.origins[0], seconds):
                 started[name] = _start(func, batch)
         for name, future in started.items():
-            with limits[name]():
+            with limited(name, funcs[name], batch.origins[0], seconds):
                 error = future.exception()
             if error is not None:
-                rewards[name] = _row_by_row(name, funcs[name], batch, error, limits[name])
+                rewards[name] = _row_by_row(name, funcs[name], batch, error, seconds)
             else:
                 rewards[name] = _checked(name, future.result(), batch.origins)
     finally:
@@ -113,7 +111,7 @@ def _start(func: RewardFunction, batch: RewardCall) -> Future:
 
 
 def _row_by_row(
-    name: str, func: RewardFunction, batch: RewardCall, error: BaseException, limit: Callable[[], Any]
+    name: str, func: RewardFunction, batch: RewardCall, error: BaseException, seconds: float
 ) -> list[float | None]:
     """The function raised on the whole batch. Either one row is to blame, or the fault has passed."""
     places: dict[str, list[int]] = {}
@@ -122,7 +120,7 @@ def _row_by_row(
     rewards: dict[int, float | None] = {}
     for origin, positions in places.items():
         part = batch.part(positions)
-        with limit():
+        with limited(name, func, origin, seconds):
             again = (future := _start(func, part)).exception()
         if again is not None:
             raise RewardError(f"{origin}: {_describe(name, again, part.keywords(func))}") from again

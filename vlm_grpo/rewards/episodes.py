@@ -1,6 +1,6 @@
 """Episodes as rewards see them, and the rewards that need more than the last turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,7 +8,7 @@ from vlm_grpo.records import Completion, Message
 from vlm_grpo.rewards.attempts import completion_text
 
 # Columns that only our own rewards get.
-AS_WRITTEN, OWN_REWARD, IS_RIGHT = "completions as written", "environment's reward", "answer is right"
+AS_WRITTEN, OWN_REWARD = "completions as written", "environment's reward"
 
 
 def last_text(completion: Completion) -> str:
@@ -65,13 +65,15 @@ class ZoomReward:
         self._fallback = fallback
 
     def __call__(self, completions: list[Any], **kwargs: Any) -> list[float | None]:
-        if (right := kwargs.get(IS_RIGHT)) is None:
-            grades = self._fallback(completions, **kwargs | {"log_metric": None, "log_extra": None})
-            right = [None if grade is None else grade >= 1 for grade in grades]
-        pairs = zip(right, completions, strict=True)
-        return [None if is_right is None else float(is_right and _saw_image(turns)) for is_right, turns in pairs]
+        grades = self._fallback(completions, **kwargs | {"log_metric": None, "log_extra": None})
+        return zoom_bonuses(completions, grades, 1.0)
 
 
-def _saw_image(turns: Any) -> bool:
-    results = [turn["content"] for turn in turns if turn["role"] == "tool"] if isinstance(turns, list) else []
+def zoom_bonuses(episodes: Sequence[object], accuracies: list[float | None], threshold: float) -> list[float | None]:
+    pairs = zip(episodes, accuracies, strict=True)
+    return [None if value is None else float(value >= threshold and _saw_image(turns)) for turns, value in pairs]
+
+
+def _saw_image(turns: object) -> bool:
+    results = [turn["content"] for turn in turns if turn["role"] == "tool"] if isinstance(turns, list | tuple) else []
     return any(part.get("type") == "image" for parts in results if isinstance(parts, list) for part in parts)

@@ -9,12 +9,11 @@ from vlm_grpo.rewards.attempts import Attempt
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
-def two_blocks(attempt: Attempt) -> float:
-    return _has_blocks(attempt, ("think", "answer"))
-
-
-def four_blocks(attempt: Attempt) -> float:
-    return _has_blocks(attempt, ("summary", "caption", "think", "answer"))
+def has_blocks(names: tuple[str, ...], attempt: Attempt) -> float:
+    tags = [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
+    pieces = re.split(f"({'|'.join(tags)})", _whole_text(attempt), maxsplit=len(tags) + 1)
+    inside, outside = pieces[2::4], pieces[0::4]
+    return float(pieces[1::2] == tags and all(map(str.strip, inside)) and not any(map(str.strip, outside)))
 
 
 def tag_credit(attempt: Attempt) -> float:
@@ -43,10 +42,3 @@ def _whole_text(attempt: Attempt) -> str:
     thought, closed, said = with_think_tags(opening + attempt.text).rpartition(END_THINK)
     is_boxed = ANSWER not in said and any(all(said.count(mark) == 1 for mark in pair) for pair in BOXES.values())
     return thought + closed + (f"{ANSWER}{said}</answer>" if is_boxed else said)
-
-
-def _has_blocks(attempt: Attempt, names: tuple[str, ...]) -> float:
-    tags = [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
-    pieces = re.split(f"({'|'.join(tags)})", _whole_text(attempt), maxsplit=len(tags) + 1)
-    inside, outside = pieces[2::4], pieces[0::4]
-    return float(pieces[1::2] == tags and all(map(str.strip, inside)) and not any(map(str.strip, outside)))

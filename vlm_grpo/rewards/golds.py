@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -11,10 +11,13 @@ from tqdm import tqdm
 
 from vlm_grpo.data.meanings import READ_AS, meaning
 from vlm_grpo.data.rows import ORIGIN
+from vlm_grpo.errors import ConfigError
 from vlm_grpo.records import Example
 from vlm_grpo.rewards.functions import AnswerReward
 from vlm_grpo.rewards.graders.accuracy import gold_doubt, gold_fault, named_grader
-from vlm_grpo.rewards.graders.coordinates import Corners, gold_frame, original_size
+from vlm_grpo.rewards.graders.coordinates import CONVENTIONS, Corners, gold_frame, original_size
+from vlm_grpo.rewards.graders.detection import read_gold_places
+from vlm_grpo.rewards.graders.iou import read_gold_box
 from vlm_grpo.rewards.graders.table import GRADERS, Task
 from vlm_grpo.rewards.judge.reward import JudgeReward
 from vlm_grpo.rewards.registry import RewardFunction, bound_keywords, built_in
@@ -42,9 +45,8 @@ class Review:
     bad: dict[int, str] = field(default_factory=dict)  # by position, why a row cannot be graded
     doubts: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the rows that have each
     graded: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # the golds, by how
-    fitting_boxes: list[bool] = field(default_factory=list)  # for each row with boxes or points on an image
+    boxes_fit: dict[int, bool] = field(default_factory=dict)  # for each row with boxes or points on an image
     may_be_boxes: list[str] = field(default_factory=list)  # the rows whose gold is read as a list
-    without_convention: set[str] = field(default_factory=set)  # rewards that need the model's coordinates
 
     def doubt_messages(self) -> list[str]:
         """Each doubt once, with its first row."""
@@ -90,20 +92,26 @@ class GoldReaders:
                     )
         if len(review.may_be_boxes) > len(examples) / 2:
             review.doubts[BOX_OR_LIST] = review.may_be_boxes
-        if len(review.fitting_boxes) >= MANY_BOXES and sum(review.fitting_boxes) < len(review.fitting_boxes) / 2:
+        if len(review.boxes_fit) >= MANY_BOXES and sum(review.boxes_fit.values()) < len(review.boxes_fit) / 2:
             review.doubts[f"do not fit their images, so the others are wrong too. {COORDINATE_FLAGS}"] = ["Most golds"]
         return replace(review, doubts=defaultdict(list)) if self._flags["golds_as_written"] else review
 
     def right_threshold(self, name: str | None, example: Example) -> float:
-        if name is None or name not in self.kinds:
-            return 1.0
+        """The value of this reward from which an answer counts as right."""
+        if (given := self._flags["right_threshold"]) is not None or name not in self.kinds:
+            return 1.0 if given is None else given
         return right_threshold(self.kinds[name], self._as_seen(name, gold_columns(example)))
 
-    def without_convention(self, examples: Sequence[Example]) -> set[str]:
-        """The rewards that would have to guess the coordinates of boxes on these rows' images."""
-        rows = [gold_columns(example) for example in examples if example.images]
-        seen = ((name, kind, self._as_seen(name, row)) for name, kind in self.kinds.items() for row in rows)
-        return {name for name, kind, row in seen if _guesses_coordinates(row_grader(kind, row), row)}
+    def require_convention(self, examples: Iterable[Example]) -> None:
+        """For a model whose coordinates are not known: refuse rows on which a grader would have to guess them."""
+        for example in () if self._flags["box_convention"] else examples:
+            for name, kind in self.kinds.items():
+                row = {"images": example.images} | self._as_seen(name, gold_columns(example))
+                if "frame" in GRADERS[row_grader(kind, row)].takes and original_size(row) and not row["box_convention"]:
+                    raise ConfigError(
+                        f"`{name}` grades boxes or points, and it is not known in which coordinates this model writes "
+                        f"them. Pass --box_convention with one of: {', '.join(CONVENTIONS)}."
+                    )
 
     def _as_seen(self, name: str, row: Columns) -> Columns:
         """The row with the settings that this reward gets beside it."""
@@ -139,19 +147,15 @@ def _review_row(review: Review, examples: Any, index: int, reward: str, row: Col
     boxes = [task for task in golds.readable if "frame" in GRADERS[task.grader].takes]
     if boxes and (size := original_size({"images": examples[index].images} | row)):
         fault = _misfit([place for task in boxes for place in _corners(task, row | {"original_size": size})], size)
-        review.fitting_boxes.append(not fault)
-        review.without_convention |= {reward} if _guesses_coordinates(boxes[0].grader, row) else set()
+        review.boxes_fit[index] = review.boxes_fit.get(index, True) and not fault
         if fault:
             review.bad[index] = f"{which} {fault} its {size[0]} x {size[1]} image. {COORDINATE_FLAGS}."
 
 
-def _guesses_coordinates(grader: str, row: Columns) -> bool:
-    return "frame" in GRADERS[grader].takes and "box_convention" not in row
-
-
 def _corners(task: Task, row: Columns) -> list[Corners]:
-    gold = GRADERS[task.grader].read_gold(task.gold, frame=gold_frame(row))
-    return [gold] if task.grader == "iou" else [place.corners for place in gold.places]
+    if task.grader == "iou":
+        return [box] if (box := read_gold_box(task.gold, gold_frame(row))) else []
+    return [place.corners for place in gold.places] if (gold := read_gold_places(task.gold, gold_frame(row))) else []
 
 
 def _misfit(places: list[Corners], size: tuple[int, int]) -> str | None:

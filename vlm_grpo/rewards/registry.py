@@ -12,16 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.rewards import functions
-from vlm_grpo.rewards.functions import BuiltIn
+from vlm_grpo.rewards.functions import REWARDS, BuiltIn, RewardFunction
 
-RewardFunction = Callable[..., Any]
 Reward = str | RewardFunction
 LARGEST = 1e15  # of a reward or a weight: the squares in a group's variance overflow float32 not far above this
-
-REWARDS: dict[str, RewardFunction] = {
-    reward.__name__: reward for reward in vars(functions).values() if isinstance(reward, BuiltIn)
-}
 
 
 def resolve_reward(spec: str) -> RewardFunction | None:
@@ -61,35 +55,35 @@ def named_functions(funcs: Iterable[Reward]) -> dict[str, RewardFunction]:
                 f"{func!r} can only be a reward model, and those run only in training. Give a reward's name, or "
                 "file.py:function."
             )
-        name = _name(func)
+        name = getattr(inner := _unwrapped(func), "__name__", type(inner).__name__)
         named[f"{name}_{number}" if name in named else name] = func
     return named
 
 
-def built_in(func: Any) -> BuiltIn | None:
+def built_in(func: object) -> BuiltIn | None:
     """Our reward that `func` is, or wraps in a partial."""
-    while isinstance(func, partial):
-        func = func.func
-    return func if isinstance(func, BuiltIn) else None
+    return inner if isinstance(inner := _unwrapped(func), BuiltIn) else None
 
 
 def bound_keywords(func: RewardFunction) -> dict[str, Any]:
     return func.keywords if isinstance(func, partial) else {}
 
 
-def _name(func: Any) -> str:
-    while isinstance(func, partial):
-        func = func.func
-    return getattr(func, "__name__", type(func).__name__)
+def _unwrapped(func: object) -> object:
+    return _unwrapped(func.func) if isinstance(func, partial) else func
 
 
 def load_callable(spec: str, kind: str) -> Callable[..., Any]:
     """`file.py:name` or `module:name`. `kind` is what an error calls it."""
     source, _, name = spec.rpartition(":")
-    if source.endswith(".py") and not Path(source).expanduser().is_file():
-        raise ConfigError(f"The {kind} {spec!r}: there is no file {Path(source).absolute()}.")
+    path = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise ConfigError(f"The {kind} {spec!r}: there is no file {path}.")
+    # A file may import its neighbours. `python -m vlm_grpo` finds modules in the working folder, so `vlm-grpo` should.
+    if (folder := str(path.parent) if path else os.getcwd()) not in sys.path:
+        sys.path.append(folder)
     try:
-        module = _load_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _load_module(source)
+        module = _load_file(path) if path else importlib.import_module(source)
     except Exception as error:
         raise ConfigError(f"The {kind} {spec!r}: importing {source} raised {type(error).__name__}: {error}") from error
     if not callable(function := getattr(module, name, None)):
@@ -100,19 +94,11 @@ def load_callable(spec: str, kind: str) -> Callable[..., Any]:
     return function
 
 
-def _load_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # `python -m vlm_grpo` looks there, so `vlm-grpo` should too
-    return importlib.import_module(name)
-
-
 def _load_file(path: Path) -> ModuleType:
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # a user's math.py must not replace Python's
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # it may import its neighbours
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])

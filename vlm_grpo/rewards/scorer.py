@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
 from vlm_grpo.data.rows import refuse_faults
@@ -11,11 +12,10 @@ from vlm_grpo.errors import ConfigError, DataError, RewardError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Group, ScoredGroup
 from vlm_grpo.rewards.calling import RewardCall, call_rewards, limited, unlogged
-from vlm_grpo.rewards.episodes import IS_RIGHT, ZoomReward, episode_columns, last_text
+from vlm_grpo.rewards.episodes import ZoomReward, episode_columns, last_text, zoom_bonuses
 from vlm_grpo.rewards.flags import RewardFlags
 from vlm_grpo.rewards.functions import FormReward
 from vlm_grpo.rewards.golds import GoldReaders, Review, gold_columns
-from vlm_grpo.rewards.graders.coordinates import CONVENTIONS
 from vlm_grpo.rewards.judge.reward import JudgeReward, judge_flags, judge_server
 from vlm_grpo.rewards.registry import Reward, RewardFunction, bound_keywords, built_in, named_functions, resolve_rewards
 from vlm_grpo.terminal import printable
@@ -32,7 +32,7 @@ class Scorer:
         self,
         rewards: Sequence[Reward] | Mapping[str, RewardFunction],
         weights: Sequence[float] | None = None,
-        flags: Any = None,
+        flags: object = None,
     ) -> None:
         given = list(rewards.values() if isinstance(rewards, Mapping) else rewards)
         funcs = resolve_rewards(given, weights) if given or weights else []
@@ -40,7 +40,7 @@ class Scorer:
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
         self.flags = flags_of(RewardFlags, flags)
         self.accuracy_name = self._choose_accuracy()
-        self._grader_flags = {name: value for name, value in asdict(self.flags).items() if name != "box_convention"}
+        self._grader_flags = asdict(self.flags)
         self.golds = GoldReaders(self.funcs, self._grader_flags)
         self._judges = {
             name: judge_flags(self._grader_flags | bound_keywords(func))
@@ -87,31 +87,31 @@ class Scorer:
         if not rows:
             return []
         if box_convention is None:
-            self._refuse_boxes(self.golds.without_convention([group.example for group in groups]))
-        bars = [self._threshold(group) for group in groups]
-        thresholds = [bar for bar, own in zip(bars, texts, strict=True) for _ in own]
-        rewards = self.score_rows(rows, origins, box_convention, max_completion_length, thresholds, **hooks)
+            self.golds.require_convention(group.example for group in groups)
+        rewards = self.score_rows(rows, origins, box_convention, max_completion_length, **hooks)
         for name in (name for name in self._judges if None in rewards[name]):
             with limited(name, self.funcs[name], origins[0], 0):
                 judge_server(self._judges[name]).require_working()
-        scored, start = [], 0
-        for (group, own_texts), bar in zip(pairs, bars, strict=True):
-            own = {name: values[start : start + len(own_texts)] for name, values in rewards.items()}
-            scored.append(self._scored(group, list(own_texts), own, bar))
-            start += len(own_texts)
-        return scored
+        unclaimed = {name: iter(values) for name, values in rewards.items()}
+        return [self._scored(group, own, unclaimed) for group, own in pairs]
 
-    def _scored(self, group: Group, texts: list[str], rewards: dict[str, list[Any]], bar: float) -> ScoredGroup:
-        """A judge applies to every completion, so its None is a failure. The other rewards alone would rank it low."""
+    def _scored(self, group: Group, texts: list[str], unclaimed: dict[str, Iterator[float | None]]) -> ScoredGroup:
+        """The group takes the next values of each reward."""
+        own = {name: list(islice(values, len(texts))) for name, values in unclaimed.items()}
+        accuracy = own.get(self.accuracy_name or "", [None] * len(texts))
+        bar = self.golds.right_threshold(self.accuracy_name, group.example)
+        episodes = [completion.messages for completion in group.completions[: len(texts)]]
+        rewards = {name: own[name] if name in own else zoom_bonuses(episodes, accuracy, bar) for name in self.funcs}
+        # A judge applies to every completion, so its None is a failure. The other rewards alone would rank it low.
         weights, places = dict(zip(self.funcs, self.weights, strict=True)), range(len(texts))
         failed = [any(weights[name] and rewards[name][at] is None for name in self._judges) for at in places]
-        terms = [[each[at] * weights[name] for name, each in rewards.items() if each[at] is not None] for at in places]
+        terms = [[it * weights[name] for name in rewards if (it := rewards[name][at]) is not None] for at in places]
         return ScoredGroup(
             **vars(group),
             texts=texts,
             rewards=rewards,
             totals=[sum(terms[at]) if terms[at] and not failed[at] else None for at in places],
-            accuracy=rewards[self.accuracy_name] if self.accuracy_name else [None] * len(texts),
+            accuracy=accuracy,
             failed=failed,
             right_threshold=bar,
         )
@@ -122,28 +122,17 @@ class Scorer:
         origins: list[str],
         box_convention: str | None = None,
         max_completion_length: int | None = None,
-        thresholds: Sequence[float] | None = None,
         **hooks: Any,
     ) -> dict[str, list[float | None]]:
-        """Call each function once. A row holds one completion's keywords, under TRL's names.
-
-        `thresholds` are the accuracies from which each row's answer is right.
-        """
+        """Call each function once, except a `zoom` that follows from another. A row holds one completion's keywords."""
         hooks = {"trainer_state": None, "log_metric": unlogged, "log_extra": unlogged} | hooks
         names = dict.fromkeys(name for row in rows for name in row if name not in hooks)
         columns = {name: [row.get(name) for row in rows] for name in names}
         convention = self.flags.box_convention or box_convention or "original"
         settings = {"box_convention": convention, "max_completion_length": max_completion_length}
         batch = RewardCall(columns, origins, settings, self._grader_flags, hooks)
-        bonuses = {name: self.funcs[name] for name in self._bonuses}
-        others = {name: func for name, func in self.funcs.items() if name not in bonuses}
-        rewards = call_rewards(others, batch, self.flags.reward_deadline)
-        if bonuses and self.accuracy_name:  # they need to know which answers are right
-            bar = 1.0 if self.flags.right_threshold is None else self.flags.right_threshold
-            pairs = zip(rewards[self.accuracy_name], thresholds or [bar] * len(rows), strict=True)
-            columns[IS_RIGHT] = [None if accuracy is None else accuracy >= least for accuracy, least in pairs]
-            rewards |= call_rewards(bonuses, batch, self.flags.reward_deadline)
-        return {name: rewards[name] for name in self.funcs}
+        called = {name: func for name, func in self.funcs.items() if name not in self._bonuses}
+        return call_rewards(called, batch, self.flags.reward_deadline)
 
     def check_golds(self, examples: Any, box_convention: str | None = "original", skip: bool = False) -> Review:
         """Before a run, refuse `Example`s with a gold that will not grade as meant, and a judge that is not there.
@@ -160,15 +149,8 @@ class Scorer:
             raise DataError("\n".join(doubts))
         refuse_faults({} if skip else review.bad, len(examples))
         if box_convention is None:
-            self._refuse_boxes(review.without_convention)
+            self.golds.require_convention(examples[index] for index in review.boxes_fit)
         return review
-
-    def _refuse_boxes(self, rewards: Collection[str]) -> None:
-        if rewards and self.flags.box_convention is None:
-            raise ConfigError(
-                f"`{min(rewards)}` grades boxes or points, and it is not known in which coordinates this model writes "
-                f"them. Pass --box_convention with one of: {', '.join(CONVENTIONS)}."
-            )
 
     def connect_judges(self) -> None:
         for flags in self._judges.values():
@@ -190,10 +172,6 @@ class Scorer:
                 "nothing. Check the golds with `vlm-grpo check`, and what your rewards return with `vlm-grpo score`."
             )
 
-    def _threshold(self, group: Group) -> float:
-        given = self.flags.right_threshold
-        return self.golds.right_threshold(self.accuracy_name, group.example) if given is None else given
-
     def _choose_accuracy(self) -> str | None:
         """By default our first grader, or else the only reward that could say whether an answer is right."""
         if (chosen := self.flags.accuracy_reward) is None:
@@ -208,7 +186,7 @@ class Scorer:
         return name
 
 
-def check_reward_flags(rewards: Sequence[Any], flags: Any) -> Scorer:
+def check_reward_flags(rewards: Sequence[Reward], flags: object) -> Scorer:
     """Refuse what a `Scorer` would, before any weights are loaded. The result lacks the reward models."""
     funcs, flags = named_functions(each for each in rewards if not isinstance(each, str)), flags_of(RewardFlags, flags)
     if len(funcs) < len(rewards):  # a reward model's name is not known yet

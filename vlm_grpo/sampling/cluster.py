@@ -80,6 +80,3 @@ class Cluster:
         self.frontier = min(self.frontier + advance, len(self.rows))
         if self.done:
             self.score = 0.0
-
-    def restart(self) -> None:
-        self.score, self.frontier, self.was_medium = FIRST_SCORE, 0, False

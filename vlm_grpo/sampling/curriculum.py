@@ -48,20 +48,23 @@ class FrontierCurriculum(PromptSampler):
         return drawn + self._fill(count - len(drawn), drawn, rng)
 
     def observe(self, outcomes: list[Outcome]) -> dict[str, float]:
-        accuracies: dict[int, list[float]] = defaultdict(list)
+        accuracies: dict[int, list[float | None]] = defaultdict(list)
         for outcome in outcomes:
             self.retired[outcome.index] |= not self.keeps(outcome)
-            if outcome.accuracy is not None and self._reached(outcome.index):
-                accuracies[self.places[outcome.index][0]].append(outcome.accuracy)
-        levels = {number: self.settings.level(fmean(values)) for number, values in accuracies.items()}
-        # A cluster that nothing can grade would otherwise hold up the restart for ever.
-        ungraded = {self.places[each.index][0] for each in outcomes if self._reached(each.index)} - levels.keys()
-        for number in ungraded:
-            self.clusters[number].move(self.settings.advance)
-        for number, level in levels.items():
-            self.clusters[number].update(level, self.settings.advance)
+            number, rank = self.places[outcome.index]
+            cluster = self.clusters[number]
+            # A row beyond the window has filled a draw, or was drawn before a restart.
+            if not cluster.done and rank < cluster.frontier + self.settings.window:
+                accuracies[number].append(outcome.accuracy)
+        levels: Counter[str] = Counter()
+        for number, values in accuracies.items():
+            if graded := [value for value in values if value is not None]:
+                levels[level := self.settings.level(fmean(graded))] += 1
+                self.clusters[number].update(level, self.settings.advance)
+            else:  # a cluster that nothing can grade would otherwise hold up the restart for ever
+                self.clusters[number].move(self.settings.advance)
         self._move_on()
-        return self._metrics(Counter(levels.values()), outcomes)
+        return self._metrics(levels, outcomes)
 
     def keeps(self, outcome: Outcome) -> bool:
         return outcome.accuracy != 0
@@ -128,28 +131,17 @@ class FrontierCurriculum(PromptSampler):
         window = cluster.window(self.settings.window)
         return window[~self.retired[window]]
 
-    def _reached(self, row: int) -> bool:
-        """False for a row that filled a draw from beyond its frontier, or was drawn before a restart."""
-        number, rank = self.places[row]
-        return not self.clusters[number].done and rank < self.clusters[number].frontier + self.settings.window
-
     def _move_on(self) -> None:
-        self._skip_retired()
-        if all(cluster.done for cluster in self.clusters):
-            self._restart()
-
-    def _skip_retired(self) -> None:
+        """Pass over retired rows, and start again once all clusters are done."""
         for cluster in self.clusters:
             while not cluster.done and len(self._usable(cluster)) == 0:
                 cluster.move(self.settings.advance)
-
-    def _restart(self) -> None:
-        self.restarts += 1
-        if self.settings.retry_unsolved or self.retired.all():
-            self.retired[:] = False
-        for cluster in self.clusters:
-            cluster.restart()
-        self._skip_retired()
+        if all(cluster.done for cluster in self.clusters):
+            self.restarts += 1
+            if self.settings.retry_unsolved or self.retired.all():
+                self.retired[:] = False
+            self.clusters = [Cluster(cluster.rows) for cluster in self.clusters]
+            self._move_on()
 
     def _layout(self) -> int:
         return zlib.crc32(repr([cluster.rows.tolist() for cluster in self.clusters]).encode())

@@ -1,26 +1,20 @@
 """Reward models as reward functions."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase as Tokenizer
 from trl import GRPOConfig, apply_chat_template
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.rewards import RewardFunction
 
 
-def as_functions(
-    rewards: Sequence[Any], names: Sequence[str], tokenizers: Sequence[Any], args: GRPOConfig
-) -> list[Any]:
-    """The rewards that `GRPOTrainer` has loaded, with each model wrapped in a function of its name."""
-    return [
-        _as_function(reward, name, tokenizer, args) if isinstance(reward, nn.Module) else reward
-        for reward, name, tokenizer in zip(rewards, names, tokenizers, strict=True)
-    ]
-
-
-def _as_function(model: nn.Module, name: str, tokenizer: Any, args: GRPOConfig) -> Callable[..., list[float]]:
+def as_function(model: RewardFunction, name: str, tokenizer: Tokenizer, args: GRPOConfig) -> RewardFunction:
+    """A reward that `GRPOTrainer` has loaded. A model is wrapped in a function of its name."""
+    if not isinstance(model, nn.Module):
+        return model
     if args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3:
         raise ConfigError(
             "A reward model would be sharded by ZeRO-3, but each rank scores its own rollouts. Use ZeRO-2, or "

@@ -47,7 +47,7 @@ from vlm_grpo.training.float32_head import tied_float32_head
 from vlm_grpo.training.overrides import overridden, refuse_idle_overrides
 from vlm_grpo.training.preflight import preflight
 from vlm_grpo.training.reference import Reference
-from vlm_grpo.training.reward_models import as_functions
+from vlm_grpo.training.reward_models import as_function
 from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_own_metrics, rollout_metrics
 from vlm_grpo.training.tasks import Tasks
 from vlm_grpo.training.teacher import given_teacher, load_teacher
@@ -142,9 +142,8 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self.toolbox.attach(family, args.vllm_max_model_length if args.use_vllm else None)
         for module in family.tower(policy) if args.freeze_vision_tower else ():
             module.requires_grad_(False)
-        self.tasks.adopt_rewards(
-            as_functions(self.reward_funcs, self.reward_func_names, self.reward_processing_classes, args)
-        )
+        loaded = zip(self.reward_funcs, self.reward_func_names, self.reward_processing_classes, strict=True)
+        self.tasks.adopt_rewards([as_function(reward, name, tokenizer, args) for reward, name, tokenizer in loaded])
         self.meter = StepMeter(self.record, ranks, policy, args, lambda: self.engine.work())
         self.passes = Passes(policy, family, args, ranks, self.meter, self.accelerator.autocast, self.aux_loss_enabled)
         self.sampling = training_sampling(args, family, self.eos_token_ids)

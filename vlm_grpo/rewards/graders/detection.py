@@ -37,12 +37,13 @@ class Targets(NamedTuple):
     frame: Frame
 
 
-def read_boxes(text: str, bare: bool, frame: Frame) -> tuple[Place, ...] | None:
-    return _read_answer(text, bare, frame, size=4)
-
-
-def read_points(text: str, bare: bool, frame: Frame) -> tuple[Place, ...] | None:
-    return _read_answer(text, bare, frame, size=2)
+def read_places(text: str, bare: bool, frame: Frame, size: int) -> tuple[Place, ...] | None:
+    """Boxes or points, of `size` numbers. Any other entry stays, with no coordinates, and counts as an extra one."""
+    if (places := _places(text, size)) is None or (bare and not starts_as_data(text)):
+        return None
+    if _NAMED_AXIS.search(text):  # {"x": 1, "y": 2} means the same in any model's order
+        frame = frame._replace(y_first=False)
+    return tuple(Place(frame.answer(corners) if len(corners) == size else (), label) for corners, label in places)
 
 
 def read_gold_boxes(text: str, frame: Frame) -> Targets | None:
@@ -114,15 +115,6 @@ def _matched(answer: tuple[Place, ...], gold: tuple[Place, ...], credit: Callabl
 
     best = best_pairs(answer, gold, pair)
     return sum(best) / (len(gold) + len(answer) - sum(value > 0 for value in best))
-
-
-def _read_answer(text: str, bare: bool, frame: Frame, size: int) -> tuple[Place, ...] | None:
-    """An entry of the wrong shape stays, with no coordinates, so that it counts as an extra one."""
-    if (places := _places(text, size)) is None or (bare and not starts_as_data(text)):
-        return None
-    if _NAMED_AXIS.search(text):  # {"x": 1, "y": 2} means the same in any model's order
-        frame = frame._replace(y_first=False)
-    return tuple(Place(frame.answer(corners) if len(corners) == size else (), label) for corners, label in places)
 
 
 def _places(text: str, size: int) -> list[Place] | None:

@@ -6,17 +6,16 @@ from vlm_grpo.rewards.graders.coordinates import Corners, Frame
 
 NUMBER = r"\s*(-?\d{1,9}(?:\.\d+)?)\s*"
 CORNERS = re.compile(rf"(?<![\w.]){NUMBER},{NUMBER}(?:[)\]]\s*,?\s*[(\[]|,){NUMBER},{NUMBER}(?!\s*,\s*-?\d|[\d.])")
-PIXELS = Frame()
 
 
-def read_box(text: str, bare: bool = False, frame: Frame = PIXELS) -> Corners | None:
+def read_box(text: str, bare: bool, frame: Frame) -> Corners | None:
     """One box, as `[x1, y1, x2, y2]` or `(x1,y1),(x2,y2)`, alone or in JSON. Several different boxes are a hedge."""
     if (numbers := _only_box(text)) is None or (bare and not starts_as_data(text)):
         return None
     return box if has_area(box := frame.answer(numbers)) else None
 
 
-def read_gold_box(text: str, frame: Frame = PIXELS) -> Corners | None:
+def read_gold_box(text: str, frame: Frame) -> Corners | None:
     return box if (numbers := _only_box(text)) and has_area(box := frame.gold(numbers)) else None
 
 

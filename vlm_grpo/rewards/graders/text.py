@@ -35,7 +35,7 @@ class Wording(NamedTuple):
     asked: frozenset[str]  # the question's words, which may stand around it
 
 
-def read_text_answer(text: str, bare: bool = False, problem: str = "") -> Wording | None:
+def read_wording(text: str, bare: bool = False, problem: str = "") -> Wording | None:
     """The whole text, then the answer that it states. The gold may be either: "No, thanks" can be a sign's text."""
     readings = [text]
     if not bare:
@@ -45,10 +45,6 @@ def read_text_answer(text: str, bare: bool = False, problem: str = "") -> Wordin
     forms = [form for reading in readings if (form := _without_punctuation(reading))]
     forms += [_without_punctuation(_JOINT.sub("", reading)) for reading in readings if _JOINT.search(reading)]
     return Wording(tuple(dict.fromkeys(forms)), _asked(problem)) if forms else None
-
-
-def read_text_gold(text: str, problem: str = "") -> Wording | None:
-    return read_text_answer(text, True, problem)
 
 
 def compare_text(answer: Wording, gold: Wording) -> float:

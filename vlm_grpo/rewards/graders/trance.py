@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from vlm_grpo.rewards.graders.detection import best_pairs
@@ -16,27 +15,21 @@ class Call(NamedTuple):
     value: str
 
 
-@dataclass(frozen=True)
-class Calls:
-    unique: frozenset[Call]
-    written: int  # repeats included
-
-
-def read_calls(text: str, bare: bool = False) -> Calls | None:
+def read_calls(text: str, bare: bool = False) -> tuple[Call, ...] | None:
     calls = [Call(function, target, value) for function, target, _, value in _CALL.findall(text)]
     if not calls or (bare and re.search(r"[^\W\d]", _CALL.sub("", text))):
         return None
-    return Calls(frozenset(calls), len(calls))
+    return tuple(sorted(calls))
 
 
-def compare_calls(answer: Calls, gold: Calls, near: float = 0.0, function_only: float = 0.0) -> float:
+def compare_calls(answer: tuple[Call, ...], gold: tuple[Call, ...], near: float, function_only: float) -> float:
     """`near` is the weight of a call with the right function and either the right object or the right value."""
-    exact = answer.unique & gold.unique
-    predicted, wanted = sorted(answer.unique - exact), sorted(gold.unique - exact)
+    given, needed = set(answer), set(gold)
+    predicted, wanted = sorted(given - needed), sorted(needed - given)
     near_matches = sum(best_pairs(predicted, wanted, _is_near))
     same_function = (Counter(call.function for call in predicted) & Counter(call.function for call in wanted)).total()
-    earned = len(exact) + near * near_matches + function_only * (same_function - near_matches)
-    return earned * (len(answer.unique) / answer.written) / max(len(answer.unique), len(gold.unique))
+    earned = len(given & needed) + near * near_matches + function_only * (same_function - near_matches)
+    return earned * (len(given) / len(answer)) / max(len(given), len(needed))
 
 
 def _is_near(call: Call, gold: Call) -> bool:

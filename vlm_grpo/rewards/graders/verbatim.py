@@ -8,6 +8,7 @@ from vlm_grpo.markers import with_boxed
 from vlm_grpo.rewards.graders.answer import Answer, gold_text, last_boxed, locate_answer, outside_think
 
 MAX_VERBATIM = 100_000  # characters: a page of OCR, or a long list of boxes
+_ONE_BOX = r"\$*\\boxed\{\s*\}\$*"  # without its content
 
 
 def verbatim_answer(completion: str, in_think: bool = False) -> Answer | None:
@@ -21,7 +22,7 @@ def verbatim_answer(completion: str, in_think: bool = False) -> Answer | None:
         if pieces[1::2] != ["<answer>", "</answer>"] * (len(pieces) // 4) or len(blocks) > 1:
             return None
         text = blocks.pop()
-        if (box := last_boxed(text)) and re.fullmatch(r"\$*\\boxed\{\s*\}\$*", _without_last(text, box.texts[0])):
+        if (box := last_boxed(text)) and re.fullmatch(_ONE_BOX, "".join(text.rsplit(box.texts[0], 1))):
             text = box.texts[0]
     return Answer((text,), bare) if 0 < len(text) <= MAX_VERBATIM else None
 
@@ -35,7 +36,3 @@ def verbatim_gold(solution: Any) -> str:
         return gold_text(solution)
     answer = verbatim_answer(solution if "<answer>" in solution else f"<answer>{solution}</answer>")
     return answer.texts[0] if answer else ""
-
-
-def _without_last(text: str, part: str) -> str:
-    return "".join(text.rsplit(part, 1))

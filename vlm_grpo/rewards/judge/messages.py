@@ -17,10 +17,11 @@ INSTRUCTIONS = (
     "Rubric:\n{rubric}\n\n"
     'Reply with only a JSON object of the form {{"score": N}}, where N is a whole number from 0 to {top}.'
 )
+Messages = list[dict[str, Any]]
 _TOKEN_START = re.compile(r"<(?=[|｜/A-Za-z])|\[(?=/?[A-Z_]+\])")
 
 
-def request_messages(rubric: str, top: int, facts: dict[str, Any], image_urls: list[str]) -> list[dict[str, Any]]:
+def request_messages(rubric: str, top: int, facts: dict[str, Any], image_urls: list[str]) -> Messages:
     quoted = json.dumps({name: value for name, value in facts.items() if value}, ensure_ascii=False, indent=1)
     rubric, quoted = _as_text(rubric), _as_text(quoted)
     images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
@@ -57,3 +58,6 @@ def read_verdict(reply: str, top: int) -> int | None:
     reply = reply.rpartition("</think>")[2]  # the judge's template may have opened the block
     match = re.fullmatch(r'\{\s*"score"\s*:\s*(\d{1,3})\s*\}', reply.strip().strip("`").removeprefix("json").strip())
     return int(match[1]) if match and int(match[1]) <= top else None
+
+
+PROBE = request_messages(DEFAULT_RUBRIC, 1, {"question": "1 + 1?", "answer": "2"}, [])  # any judge can take it

@@ -3,8 +3,8 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -35,11 +35,9 @@ class JudgeReward:
         flags = judge_flags(kwargs)
         attempts = split_attempts(completions, kwargs)
         rewards: list[float | None] = [0.0] * len(attempts)
-        if flags.judge_after:
-            for at, value in enumerate(grade(flags.judge_after, attempts).rewards):
-                rewards[at] = float(
-                    value is not None and value >= right_threshold(flags.judge_after, attempts[at].columns)
-                )
+        if grader := flags.judge_after:
+            for at, value in enumerate(grade(grader, attempts).rewards):
+                rewards[at] = float(value is not None and value >= right_threshold(grader, attempts[at].columns))
         rubric, urls = _rubric(flags), dict[int, str]()
         requests = {
             at: request_messages(
@@ -54,13 +52,13 @@ class JudgeReward:
         verdicts = judge_server(flags).ask(list(requests.values()), flags.judge_max_score)
         for at, score in zip(requests, verdicts.scores, strict=True):
             rewards[at] = None if score is None else score / flags.judge_max_score
-        self._report(verdicts, kwargs.get("log_metric"))
+        self._report(verdicts, kwargs.get("log_metric") or (lambda name, value: None))
         return rewards
 
-    def _report(self, verdicts: Verdicts, log_metric: Any) -> None:
+    def _report(self, verdicts: Verdicts, log_metric: Callable[[str, float], None]) -> None:
         failures, judged = verdicts.scores.count(None), len(verdicts.scores)
         counts = {"failures": failures, "requests": verdicts.requests, "cache_hits": judged - verdicts.requests}
-        for name, count in counts.items() if log_metric else ():
+        for name, count in counts.items():
             log_metric(f"grading/judge/{name}", float(count))
         for fault, _ in verdicts.faults.most_common(1):
             kind = fault.partition(" (")[0].partition(":")[0]
@@ -75,17 +73,15 @@ def judge_flags(keywords: dict[str, Any]) -> RewardFlags:
     given = {name: value for name, value in keywords.items() if name.startswith("judge_")}
     if columns := [name for name, value in given.items() if isinstance(value, list) and hasattr(RewardFlags, name)]:
         raise ConfigError(f"{columns[0]} is a setting of the judge, and cannot come from the data. Rename that column.")
-    flags = flags_of(RewardFlags, SimpleNamespace(**given))
+    flags = flags_of(RewardFlags, given)
     if not flags.judge_url:
         raise ConfigError("The `judge` reward has no default server. Pass --judge_url, as in http://HOST:PORT/v1.")
     try:
         url = urlsplit(flags.judge_url)
-        is_plain = (
-            url.scheme in ("http", "https") and url.hostname and url.port != 0 and not (url.query or "@" in url.netloc)
-        )
+        is_plain = url.scheme in ("http", "https") and url.hostname and url.port != 0
     except ValueError:
         is_plain = False
-    if not is_plain:
+    if not is_plain or url.query or "@" in url.netloc:
         raise ConfigError(
             "judge_url must look like http://HOST:PORT/v1, with no password or query, since flags are logged. "
             "Put a key in an environment variable, and name that with --judge_api_key_env."

@@ -15,29 +15,22 @@ from typing import Any
 
 from vlm_grpo.errors import ConfigError, RewardError
 from vlm_grpo.rewards.event_loop import submit
-from vlm_grpo.rewards.judge.messages import (
-    DEFAULT_RUBRIC,
-    read_verdict,
-    request_messages,
-    verdict_choices,
-    verdict_schema,
-)
+from vlm_grpo.rewards.judge.messages import PROBE, Messages, read_verdict, verdict_choices, verdict_schema
 from vlm_grpo.terminal import printable
 
 CACHED = 100_000  # verdicts
 GIVE_UP_AFTER = 16  # requests in a row that the server fails, after which the rest of a batch is not tried
 TELL_EVERY = 15.0  # seconds with no reply
 VERDICT_TOKENS, REASONING_TOKENS = 64, 8192
-PROBE = request_messages(DEFAULT_RUBRIC, 1, {"question": "1 + 1?", "answer": "2"}, [])
 
 logger = logging.getLogger(__name__)
 
-Messages = list[dict[str, Any]]
+Scores = list[int | None]  # None where the judge gave no verdict
 
 
 @dataclass
 class Verdicts:
-    scores: list[int | None] = field(default_factory=list)
+    scores: Scores = field(default_factory=list)
     requests: int = 0
     faults: Counter[str] = field(default_factory=Counter)
     unanswered: int = 0  # requests in a row
@@ -101,15 +94,16 @@ class JudgeServer:
         while self._is_failing:
             verdicts = Verdicts()
             _wait(self._ask_each([PROBE], 1, verdicts, end - time.monotonic()))
+            if not self._is_failing:
+                return
             fault = next(iter(verdicts.faults), "")
-            if self._is_failing and (re.search("status 40[13]", fault) or end - time.monotonic() < self._timeout / 4):
+            if re.search("status 40[13]", fault) or end - time.monotonic() < self._timeout / 4:
                 raise RewardError(
                     f"The judge at {self._url} fails every request: {fault}. Check its server, its key "
                     "(--judge_api_key_env) and its rate limit (--judge_concurrency)."
                 )
-            if self._is_failing:
-                logger.warning(printable(f"The judge fails every request: {fault}. Trying again."))
-                time.sleep(self._timeout / 6)
+            logger.warning(printable(f"The judge fails every request: {fault}. Trying again."))
+            time.sleep(self._timeout / 6)
 
     async def _ask_all(self, requests: list[Messages], top: int) -> Verdicts:
         keys = [hashlib.sha256(json.dumps(request).encode()).digest() for request in requests]
@@ -126,9 +120,7 @@ class JudgeServer:
         verdicts.scores = [scores[key] for key in keys]
         return verdicts
 
-    async def _ask_each(
-        self, requests: list[Messages], top: int, verdicts: Verdicts, patience: float
-    ) -> list[int | None]:
+    async def _ask_each(self, requests: list[Messages], top: int, verdicts: Verdicts, patience: float) -> Scores:
         """The requests that are still open fail once no reply has come for `patience` seconds."""
         tasks = [asyncio.create_task(self._ask(each, top, verdicts)) for each in requests]
         try:

@@ -1,9 +1,8 @@
 """Grading in the pool: what goes to the workers, and what their replies are worth."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from vlm_grpo.data.layouts.answers import accepted_answers
 from vlm_grpo.data.meanings import READ_AS
@@ -16,10 +15,11 @@ from vlm_grpo.rewards.graders.table import GRADERS, Task
 from vlm_grpo.rewards.graders.verbatim import verbatim_answer, verbatim_gold
 from vlm_grpo.rewards.workers.pool import Failure, shared_pool
 
-COUNTED = ("timeouts", "crashes", "unreadable_golds")
 MAX_QUESTION = 600  # characters, at its end
 BOX_COLUMNS = ("gold_box_format", "gold_box_convention")
 GOLD_COLUMNS = ("solution", "answers", "choices", "options", "grader", "reward", READ_AS, *BOX_COLUMNS)
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Golds:
 class Grades:
     rewards: list[float | None]
     graders: list[str]
-    counts: Counter[str]  # completions, under the names in COUNTED
+    counts: dict[str, int]  # of the completions that could not be graded, by cause
 
 
 def grade(name: str, attempts: list[Attempt]) -> Grades:
@@ -43,14 +43,15 @@ def grade(name: str, attempts: list[Attempt]) -> Grades:
     golds = dict(zip(distinct, read_golds(name, [attempt.columns for attempt in distinct]), strict=True))
     tasks = [(each, task) for each in distinct for gold in golds[each].readable if (task := _answer_task(gold, each))]
     scores: dict[Attempt, list[float]] = {}
-    failures: dict[Attempt, str] = {}
+    failures: dict[Attempt, Failure] = {}
     for (attempt, _), result in zip(tasks, shared_pool().run([task for _, task in tasks]), strict=True):
         if isinstance(result, Failure):
-            failures[attempt] = result.value
+            failures[attempt] = result
         else:
             scores.setdefault(attempt, []).append(result)
     rewards = [max(scores.get(each, [0.0])) if golds[each].readable else None for each in attempts]
-    counts = Counter(filter(None, map(failures.get, attempts))) + Counter(unreadable_golds=rewards.count(None))
+    counts = {cause.value: sum(failures.get(each) is cause for each in attempts) for cause in Failure}
+    counts["unreadable_golds"] = rewards.count(None)
     return Grades(rewards, [golds[each].grader for each in attempts], counts)
 
 
@@ -79,19 +80,16 @@ def answer_classes(texts: Sequence[str], example: Example) -> list[int | None]:
     columns = {"solution": example.solution, "problem": example.problem} | example.columns
     gold = _gold_tasks("accuracy", columns)[0]
     gold = gold._replace(gold="", grader=gold.grader if gold.gold else "math")
-    found = {at: task for at, text in enumerate(texts) if (task := _answer_task(gold, Attempt(text, False, {})))}
-    stated = shared_pool().run([task._replace(question="answer") for task in found.values()])
-    left = [at for at, result in zip(found, stated, strict=True) if result == 1]
-    classes: list[int | None] = [None] * len(texts)
-    number = 0
+    tasks = [_answer_task(gold, Attempt(text, False, {})) for text in texts]
+    found = {at: task._replace(question="same") for at, task in enumerate(tasks) if task}
+    left = _holding(found)
+    classes: dict[int, int] = {}
     while left:
         first, *others = left
-        same = shared_pool().run([found[at]._replace(question="same", gold=found[first].texts[0]) for at in others])
-        left = [at for at, result in zip(others, same, strict=True) if result != 1]
-        for at in {first, *others} - set(left):
-            classes[at] = number
-        number += 1
-    return classes
+        pairs = {at: found[at]._replace(texts=(found[at].texts[0], found[first].texts[0]), bare=False) for at in others}
+        classes |= dict.fromkeys([first, *_holding(pairs)], len(set(classes.values())))
+        left = [at for at in others if at not in classes]
+    return [classes.get(at) for at in range(len(texts))]
 
 
 def _read_distinct(name: str, rows: list[dict[str, Any]]) -> list[Golds]:
@@ -133,8 +131,12 @@ def _gold_task(name: str, columns: dict[str, Any]) -> Task:
 
 
 def _readable(golds: list[Task]) -> set[Task]:
-    golds = [gold for gold in golds if gold.gold]
-    return {gold for gold, result in zip(golds, shared_pool().run(golds), strict=True) if result == 1}
+    return set(_holding({gold: gold for gold in golds if gold.gold}))
+
+
+def _holding(tasks: dict[Key, Task]) -> list[Key]:
+    """Of questions that take a yes or a no, those that get a yes."""
+    return [key for key, result in zip(tasks, shared_pool().run(list(tasks.values())), strict=True) if result == 1]
 
 
 def _answer_task(gold: Task, attempt: Attempt) -> Task | None:

@@ -4,7 +4,6 @@ Workers are plain subprocesses. `multiprocessing` would either fork a process th
 again, and `signal.alarm` works in the main thread only and cannot stop C code.
 """
 
-import atexit
 import json
 import os
 import socket
@@ -14,6 +13,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from enum import Enum
 from itertools import chain
 from pathlib import Path
@@ -76,7 +76,7 @@ class Worker:
 
 
 class Pool:
-    """Any thread may call `run`. Workers start when there is work for them."""
+    """Any thread may call `run`. Workers start when there is work for them, and end with this process."""
 
     def __init__(self, size: int, deadline: float) -> None:
         self.size, self.deadline = size, deadline
@@ -134,18 +134,10 @@ def shared_pool() -> Pool:
 
 
 def _setting(name: str, default: float, least: float) -> float:
-    try:
+    with suppress(ValueError):
         if least <= (value := float(os.environ.get(name) or default)) <= 1e6:
             return value
-    except ValueError:
-        pass
     raise ConfigError(f"{name} is {os.environ[name]!r}. Set it to a number, {least} or more, or unset it.")
-
-
-@atexit.register
-def _close_pools() -> None:
-    for pool in _pools.values():
-        pool.close()
 
 
 os.register_at_fork(after_in_child=_pools.clear)  # a child must not talk on its parent's sockets

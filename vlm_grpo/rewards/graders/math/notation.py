@@ -98,7 +98,8 @@ _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3}
 @lru_cache(maxsize=8192)
 def normalise(text: str) -> str:
     text = _unicode(unstyle(text, pad=" ")).strip()
-    text = re.sub(r"(?<=\S)(?<![-+=,:.(\[{$\\])[ \t]*\n\s*(?![-+=\s)\]}$]|\\[\])]|\\end)", _line_break, text)
+    line_break = " " if "\\begin" in text else "; "
+    text = re.sub(r"(?<=\S)(?<![-+=,:.(\[{$\\])[ \t]*\n\s*(?![-+=\s)\]}$]|\\[\])]|\\end)", line_break, text)
     if re.fullmatch(r"[^-+=^\\(]*\d%? [A-Za-z ]*[A-Z]{3}[A-Za-z .]*", text):  # 4 PLUM TARTS is no product
         text = re.sub(r"\b[A-Z]{2,}\b", lambda word: word[0] if is_unit(word[0]) else word[0].lower(), text)
     if re.search("[A-Za-z]{3}|[万亿]", text):
@@ -124,10 +125,6 @@ def split_outside_brackets(text: str, separators: str) -> list[str]:
 def closing(text: str, start: int) -> int:
     """Where the bracket at `start` closes, or -1."""
     return next((at for at, depth in enumerate(depths(text[start:]), start) if depth == 0), -1)
-
-
-def _line_break(match: re.Match[str]) -> str:
-    return " " if "\\begin" in match.string else "; "
 
 
 def _unicode(text: str) -> str:
