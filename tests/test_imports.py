@@ -49,7 +49,7 @@ def test_only_the_families_look_at_a_models_type():
 
 
 LAYERS = [
-    *("errors", "atomic", "terminal", "imports", "alarms", "random_state", "clips", "records", "markers", "flags"),
+    *("errors", "atomic", "terminal", "imports", "alarms", "random_state", "records", "markers", "flags"),
     *("distributed", "data", "sampling", "rewards", "families", "packing", "engines", "tools", "tasks", "config"),
     *("planning", "grpo", "methods", "runlog", "report", "checkpoints", "evaluation", "training", "demo", "cli"),
     "__main__",

@@ -16,13 +16,24 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-    from vlm_grpo.clips import Clip
+
+WHOLE_IMAGES = {"do_resize": False, "do_image_splitting": False}  # for an image processor that is given frames
 
 Message = dict[str, Any]
 """A chat turn: `role`, and as `content` a list of `{"type": "text", "text": ...}` and `{"type": "image"}` parts."""
 
 Ending = Literal["answer", "length", "turns", "images"]
 """Why an episode ended: the model called no tool, or it reached the limit on tokens, on turns or on images."""
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """The sampled frames of a video, decoded and resized once, as both the trainer and the engine get them."""
+
+    frames: list[Image]
+    timestamps: list[float]  # of each frame, in seconds
+    metadata: dict[str, Any]  # for the video processor
+    images_before: int | None = None  # in its prompt; set if an engine takes the frames as images
 
 
 @dataclass(frozen=True, eq=False)

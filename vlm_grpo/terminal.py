@@ -1,6 +1,8 @@
 """Users' text on a terminal, where a raw escape sequence could retitle the window or erase what was printed."""
 
+import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -40,3 +42,14 @@ def library_bars(shown: bool) -> Iterator[None]:
     finally:
         if hide:
             transformers_logging.enable_progress_bar()
+
+
+def show(text: object) -> bool:
+    """Safe for users' text in any locale. Returns False when it finds that the reader has gone, as with `| head`."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return False
+    return True

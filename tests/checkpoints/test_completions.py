@@ -10,7 +10,7 @@ from tests import tiny
 from tests.packing import episodes
 from tests.training.fixtures import make_trainer, stock_rows
 from tests.training.scripts import look, mixed_turns, save_with_tools, scripted
-from vlm_grpo.checkpoints.completions import dump_completion, load_completion
+from vlm_grpo.checkpoints.progress import dump_completion, load_completion
 from vlm_grpo.records import Completion, Crop, ToolCall
 
 

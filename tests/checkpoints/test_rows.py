@@ -1,6 +1,6 @@
 import pytest
 
-from vlm_grpo.checkpoints.rows import OtherRows, match_rows
+from vlm_grpo.checkpoints.comparison import OtherRows, match_rows
 
 
 def match(old, new):

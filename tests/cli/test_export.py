@@ -16,7 +16,7 @@ from tests.launching import flags, launch, logged, write_rows
 from vlm_grpo.cli import main
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.families.stored import BASE_DIGEST, stored_digest, stored_tensors
-from vlm_grpo.runlog.trained import SETTINGS, trained_settings
+from vlm_grpo.runlog.settings import SETTINGS, trained_settings
 
 PIXELS = 2_000_000  # over the limit that a model gets by default
 IN_BF16 = """

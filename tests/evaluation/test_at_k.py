@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlm_grpo.evaluation.at_k import majority_at_k, pass_at_k, reported_ks, worst_at_k
+from vlm_grpo.evaluation.metrics import majority_at_k, pass_at_k, reported_ks, worst_at_k
 
 
 def vote(answers, right_answers):

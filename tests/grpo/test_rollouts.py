@@ -13,8 +13,7 @@ from vlm_grpo.grpo.feed import PromptFeed
 from vlm_grpo.grpo.meter import Meter
 from vlm_grpo.grpo.rollouts import RolloutQueue
 from vlm_grpo.records import Completion, Group, ScoredGroup, Turn
-from vlm_grpo.sampling.cluster import CurriculumSettings
-from vlm_grpo.sampling.curriculum import FrontierCurriculum
+from vlm_grpo.sampling.curriculum import CurriculumSettings, FrontierCurriculum
 from vlm_grpo.sampling.uniform import UniformSampler
 
 ROWS, PROMPTS, STEPS = 23, 3, 24

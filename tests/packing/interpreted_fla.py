@@ -7,7 +7,7 @@ import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 from triton.runtime.autotuner import Autotuner
 
-from vlm_grpo.packing import delta_rule, self_check
+from vlm_grpo.packing import delta_rule, kernels
 
 
 class Index(int):
@@ -27,7 +27,7 @@ if __name__ == "__main__":
 
     assert not TileLangBackend().is_enabled()
     chunk_delta_h.range = lambda *bounds: map(Index, range(*map(int, bounds)))
-    self_check.TOLERANCE = 1e-5
+    kernels.TOLERANCE = 1e-5
     slow = partial(delta_rule.padded_rule, torch_chunk_gated_delta_rule.__wrapped__)
     fast = partial(delta_rule.varlen_rule, delta_rule._fla_kernel, None)
     sys.exit(delta_rule.rule_disagreement(fast, slow, torch.device("cpu"), torch.float32, (2, 4, 16, 32)))

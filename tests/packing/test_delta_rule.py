@@ -37,7 +37,7 @@ def check(kernel):
 
 
 def test_the_padded_rule_equals_the_recurrence_and_so_passes_the_self_check(monkeypatch):
-    monkeypatch.setattr("vlm_grpo.packing.self_check.TOLERANCE", 1e-5)
+    monkeypatch.setattr("vlm_grpo.packing.kernels.TOLERANCE", 1e-5)
     assert check(kernel) is None
 
 

@@ -42,10 +42,10 @@ def test_a_checkpoint_with_unused_and_in_flight_rollouts_resumes_to_the_same_gra
 
 
 def test_the_run_log_and_its_samples_open_in_a_report(copy):
-    groups = [group for snapshot in read_snapshots("overlap") for group in snapshot.groups]
-    assert groups and all(len(group.completions) == 3 for group in groups)
+    groups = [group for snapshot in read_snapshots("overlap") for group in snapshot["groups"]]
+    assert groups and all(len(group["completions"]) == 3 for group in groups)
     assert main(["report", "overlap"]) == 0
-    assert groups[0].question in Path("overlap/report.html").read_text()
+    assert groups[0]["question"] in Path("overlap/report.html").read_text()
 
 
 def test_the_pickled_arguments_open():

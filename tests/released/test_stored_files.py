@@ -16,8 +16,7 @@ from vlm_grpo import VLMGRPOConfig
 from vlm_grpo.cli import main
 from vlm_grpo.data import Examples, load_rows
 from vlm_grpo.runlog import read_events
-from vlm_grpo.sampling.cluster import CurriculumSettings
-from vlm_grpo.sampling.curriculum import FrontierCurriculum
+from vlm_grpo.sampling.curriculum import CurriculumSettings, FrontierCurriculum
 
 FILES = Path(__file__).parent / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_text())

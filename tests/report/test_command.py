@@ -5,9 +5,8 @@ import time
 import pytest
 
 from vlm_grpo.cli import main
-from vlm_grpo.report.curves import MAX_POINTS, charts, lines
+from vlm_grpo.report.curves import MAX_POINTS, LoggedRun, charts, lines, load_runs
 from vlm_grpo.report.overview import Overview
-from vlm_grpo.report.runs import LoggedRun, load_runs
 from vlm_grpo.runlog.events import Event
 from vlm_grpo.runlog.health import Series
 from vlm_grpo.runlog.writer import RunLog

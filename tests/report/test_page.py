@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from tests.runlog.groups import make_group, noise_image
 from vlm_grpo.report import write_report
-from vlm_grpo.report.runs import COLOURS
+from vlm_grpo.report.curves import COLOURS
 from vlm_grpo.runlog.writer import RunLog
 
 pytestmark = pytest.mark.slow

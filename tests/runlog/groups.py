@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 from PIL import Image
 
-from vlm_grpo.clips import Clip
-from vlm_grpo.records import Completion, Crop, Example, Media, Prompt, ScoredGroup, Span, ToolCall, Turn
+from vlm_grpo.records import Clip, Completion, Crop, Example, Media, Prompt, ScoredGroup, Span, ToolCall, Turn
 from vlm_grpo.runlog.store import read_snapshots
 
 

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vlm_grpo.errors import CheckpointError, ConfigError, DataError
-from vlm_grpo.sampling.cluster import CurriculumSettings
-from vlm_grpo.sampling.curriculum import FrontierCurriculum
+from vlm_grpo.sampling.curriculum import CurriculumSettings, FrontierCurriculum
 from vlm_grpo.sampling.sampler import Outcome
 
 HARD, MEDIUM, EASY = 0.125, 0.5, 1.0

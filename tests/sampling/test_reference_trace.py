@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.sampling.test_curriculum import EASY, HARD, MEDIUM, curriculum, tell
-from vlm_grpo.sampling import cluster as rules
+from vlm_grpo.sampling import curriculum as rules
 
 TRACE = Path(__file__).parents[3] / "shared/reference/curriculum_trace.csv"
 DOUBLE_STEP = 261  # it lists 30 clusters, where a step draws 16, so it holds two steps

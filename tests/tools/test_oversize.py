@@ -10,7 +10,7 @@ import torch
 
 from tests import tiny
 from tests.tools.scripted import call, play, tiny_family
-from vlm_grpo.checkpoints.completions import dump_completion
+from vlm_grpo.checkpoints.progress import dump_completion
 from vlm_grpo.errors import DataError
 from vlm_grpo.families.template import PIECE, Template
 from vlm_grpo.tools.environments import ToolError

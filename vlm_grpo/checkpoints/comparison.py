@@ -1,6 +1,8 @@
 """Compares a run with the checkpoint that it resumes. Each difference works and is listed, or is refused by name."""
 
 import json
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,18 +10,64 @@ from pathlib import Path
 from vlm_grpo.checkpoints.digests import code_setting
 from vlm_grpo.checkpoints.folders import Settings, anew, newest_whole, read_manifest
 from vlm_grpo.checkpoints.identity import Identity
-from vlm_grpo.checkpoints.rows import OtherRows, RowChanges, match_rows
 from vlm_grpo.config.inherited import rule_of
 from vlm_grpo.errors import CheckpointError
 from vlm_grpo.flags import FIXED, HARMLESS, IGNORED, REBATCHES, REORDERS, RESCORES, SCREENS, OnResume
 from vlm_grpo.sampling.uniform import all_dropped
 
+MOST_EDITED = 0.1  # of the rows, and at least one. With more, it is another data set and not a corrected one.
 LONGEST_VALUE = 100  # characters
 STATEFUL_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
 EXPLAINED = {
     "update_size": "per_device_train_batch_size × gradient_accumulation_steps",
     "validation_rows": "the validation rows' digest",
 }
+
+
+class OtherRows(Exception):
+    """The saved position in the data means nothing for these rows. The message says how they differ."""
+
+
+@dataclass(frozen=True)
+class RowChanges:
+    kept: list[int] | None = None  # if rows were dropped, the number that each remaining row had
+    edited: frozenset[int] = frozenset()  # by the numbers that they had
+
+    def number(self, old: int) -> int | None:
+        """What a row's number has become. None if it was dropped."""
+        if self.kept is None:
+            return old
+        new = bisect_left(self.kept, old)
+        return new if self.kept[new : new + 1] == [old] else None
+
+    def is_unchanged(self, old: int) -> bool:
+        return old not in self.edited and self.number(old) is not None
+
+
+def match_rows(old: Sequence[bytes], new: Sequence[bytes]) -> RowChanges:
+    """From each row's digest. Rows may have been dropped, and a few corrected; anything else raises `OtherRows`."""
+    if len(new) > len(old):
+        raise OtherRows(f"there are {len(new):,} rows, and there were {len(old):,}")
+    known, most = set(old), max(1, int(MOST_EDITED * len(new)))
+    if (unknown := sum(digest not in known for digest in new)) > most or unknown == len(new):
+        raise OtherRows(f"{unknown:,} of the {len(new):,} rows are not among the checkpoint's")
+    kept = list(range(len(old))) if len(new) == len(old) else _subsequence(old, new)
+    edited = {number: digest for number, digest in zip(kept, new, strict=False) if old[number] != digest}
+    moved = {old[number] for number in edited} & set(edited.values())
+    if len(kept) < len(new) or len(edited) > most or moved:
+        raise OtherRows("the rows are in another order")
+    return RowChanges(kept if len(new) < len(old) else None, frozenset(edited))
+
+
+def _subsequence(old: Sequence[bytes], new: Sequence[bytes]) -> list[int]:
+    """Where in `old` each new row is, as far as they can be found in order. An unknown row stands for a lost one."""
+    known, remaining, numbers, kept = set(old), set(new), iter(range(len(old))), []
+    for digest in new:
+        matches = (n for n in numbers if (old[n] == digest if digest in known else old[n] not in remaining))
+        if (number := next(matches, None)) is None:
+            break
+        kept.append(number)
+    return kept
 
 
 @dataclass

@@ -29,7 +29,7 @@ from vlm_grpo.families.adapters import (
 from vlm_grpo.families.pretrained import load_model
 from vlm_grpo.families.stored import BASE_DIGEST, stored_tensors
 from vlm_grpo.families.weight_names import engine_view
-from vlm_grpo.runlog.trained import trained_settings, write_settings
+from vlm_grpo.runlog.settings import trained_settings, write_settings
 
 UNUSED, INDEX = "model-unused.safetensors", "model.safetensors.index.json"
 HEAD = "lm_head.weight"  # a tied one may be stored or not

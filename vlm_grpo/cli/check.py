@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_grpo.cli.audit import Audit, leaks
-from vlm_grpo.cli.output import show
 from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.config.policy import RecipeFlag, SourceFlags
 from vlm_grpo.config.tasks import for_task
@@ -23,7 +22,7 @@ from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import flag, flags_of
 from vlm_grpo.records import Example, Prompt
 from vlm_grpo.rewards import RewardFlags, Scorer, resolve_reward
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import printable, show
 from vlm_grpo.tools import OfferFlags, Toolbox
 from vlm_grpo.tools.loading import OFF
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlm_grpo.cli.output import show
 from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.evaluation.comparison import compare
 from vlm_grpo.flags import at_least, flag
+from vlm_grpo.terminal import show
 
 
 @dataclass

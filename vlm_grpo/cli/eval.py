@@ -14,7 +14,6 @@ from typing import ClassVar
 from datasets import Dataset
 from tqdm import tqdm
 
-from vlm_grpo.cli.output import show
 from vlm_grpo.cli.policy import parse_policy_flags
 from vlm_grpo.cli.recipes import read_recipes
 from vlm_grpo.config.policy import PolicyFlags
@@ -32,7 +31,7 @@ from vlm_grpo.evaluation.sets import ValidationSet, validation_sets
 from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, ControlName, categories
 from vlm_grpo.flags import add_flags, at_least, flag, flags_of
 from vlm_grpo.rewards import Scorer
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import printable, show
 from vlm_grpo.tools import Toolbox
 
 SAMPLING_FLAGS = {"n": "num_generations_eval", "temperature": "eval_temperature", "top_p": "eval_top_p"}

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_grpo.cli.help import answer_help
-from vlm_grpo.cli.output import show
 from vlm_grpo.config.train import TrainFlags
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import Check, at_least, flag, flags_of
+from vlm_grpo.terminal import show
 
 if TYPE_CHECKING:
     from vlm_grpo.planning.plan import Plan

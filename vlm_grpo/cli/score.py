@@ -10,7 +10,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_grpo.cli.output import show
 from vlm_grpo.cli.recipes import parse_command
 from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.data.files.formats import read_file
@@ -29,7 +28,7 @@ from vlm_grpo.rewards.attempts import question_text
 from vlm_grpo.rewards.functions import AnswerReward
 from vlm_grpo.rewards.judge.reward import JudgeReward
 from vlm_grpo.rewards.registry import REWARDS
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import printable, show
 
 OWN_COLUMNS = ("completion", "completion_ids", "solution", "prompt", "problem", "question", "grader", "rubric")
 QUESTIONS = [name for tier in names.PROBLEM for name in tier if name != "text"]  # that may as well be the model's

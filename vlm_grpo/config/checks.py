@@ -8,7 +8,7 @@ from vlm_grpo.config.inherited import check_inherited
 from vlm_grpo.engines.vllm.settings import VLLMSettings, check_settings
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import check_flags
-from vlm_grpo.sampling.cluster import CurriculumSettings
+from vlm_grpo.sampling.curriculum import CurriculumSettings
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from vlm_grpo.clips import Clip
 from vlm_grpo.engines.base import LocalEngine
 from vlm_grpo.errors import EngineError
-from vlm_grpo.records import Completion, Group, Prompt, Sampling
+from vlm_grpo.records import Clip, Completion, Group, Prompt, Sampling
 
 
 class FunctionEngine(LocalEngine):

@@ -15,7 +15,7 @@ from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import declared_in
 from vlm_grpo.rewards import RewardFlags
 from vlm_grpo.rewards.registry import REWARDS
-from vlm_grpo.runlog.trained import SETTINGS, trained_settings
+from vlm_grpo.runlog.settings import SETTINGS, trained_settings
 from vlm_grpo.tools import ToolFlags
 from vlm_grpo.tools.loading import BUILT_IN, OFF, listed
 from vlm_grpo.tools.zoom import Zoom

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from vlm_grpo.clips import Clip
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.families.layers import Layer, layers_of, why_not_packable
 from vlm_grpo.families.prompting import prompt_text
 from vlm_grpo.families.template import SEAM, Processor, Template
-from vlm_grpo.records import Example, Group, Media, Prompt, Span
+from vlm_grpo.records import Clip, Example, Group, Media, Prompt, Span
 
 Shown = Sequence[Image.Image | Clip]  # resized, and in the order of the text
 Expanded = tuple[list[int], dict[str, Tensor]]  # the ids with each placeholder expanded, and the tower's inputs

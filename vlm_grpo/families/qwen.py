@@ -18,12 +18,11 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as vision_ops
 from transformers.video_utils import VideoMetadata
 
-from vlm_grpo.clips import Clip
 from vlm_grpo.data.video import Video
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Expanded, Family, Shown
 from vlm_grpo.families.video import ClipPlan, VideoFamily, even_metadata
-from vlm_grpo.records import Example, Prompt
+from vlm_grpo.records import Clip, Example, Prompt
 
 AS_GIVEN = {"do_resize": False, "do_sample_frames": False, "cap_pixels_per_frame": False}  # for a video processor
 

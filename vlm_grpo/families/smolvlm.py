@@ -13,13 +13,12 @@ from torchvision.transforms.v2 import functional as vision_ops
 from transformers import PreTrainedConfig
 from transformers.video_utils import VideoMetadata
 
-from vlm_grpo.clips import WHOLE_IMAGES, Clip
 from vlm_grpo.data.video import Video
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.base import DEFAULT_MAX_PIXELS, Expanded, Family, Shown
 from vlm_grpo.families.template import Processor
 from vlm_grpo.families.video import ClipPlan, VideoFamily, even_metadata
-from vlm_grpo.records import Example, Span
+from vlm_grpo.records import WHOLE_IMAGES, Clip, Example, Span
 
 
 class SmolVLM(Family):

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from vlm_grpo.clips import Clip
 from vlm_grpo.data.video import Video
 from vlm_grpo.families.base import Family
-from vlm_grpo.records import Example, Prompt
+from vlm_grpo.records import Clip, Example, Prompt
 
 
 @dataclass(frozen=True)

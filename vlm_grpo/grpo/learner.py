@@ -14,11 +14,10 @@ from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import TrainingError
 from vlm_grpo.grpo.batches import MicroBatch, Trajectories, Update
-from vlm_grpo.grpo.loss import LossFunc
+from vlm_grpo.grpo.loss import LossFunc, TokenBatch, token_batch
 from vlm_grpo.grpo.meter import Meter, Tally
 from vlm_grpo.grpo.objective import Objective
 from vlm_grpo.grpo.passes import Passes, note_old_logps
-from vlm_grpo.grpo.tokens import TokenBatch, token_batch
 from vlm_grpo.packing.logps import TokenScores
 
 Scoring = Callable[[MicroBatch], AbstractContextManager[TokenScores]]

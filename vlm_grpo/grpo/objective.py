@@ -13,8 +13,7 @@ from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.grpo.batches import Update
 from vlm_grpo.grpo.hooks import blamed
-from vlm_grpo.grpo.loss import LOSSES, LossFunc
-from vlm_grpo.grpo.tokens import TokenBatch
+from vlm_grpo.grpo.loss import LOSSES, LossFunc, TokenBatch
 
 FAULT = "loss_func/not_finite"  # in the tally, so that no micro-batch waits for the device to say so
 

@@ -13,9 +13,8 @@ from torch import Tensor
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.grpo.batches import MicroBatch, Trajectories, Trajectory
 from vlm_grpo.grpo.learner import Scoring
-from vlm_grpo.grpo.loss import LossFunc
+from vlm_grpo.grpo.loss import LossFunc, TokenBatch
 from vlm_grpo.grpo.passes import Passes
-from vlm_grpo.grpo.tokens import TokenBatch
 from vlm_grpo.packing.logps import TokenScores
 from vlm_grpo.records import Prompt
 

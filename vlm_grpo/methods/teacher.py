@@ -13,9 +13,8 @@ from trl.trainer.utils import maybe_gather_lm_head_ctx
 from vlm_grpo.families import Family
 from vlm_grpo.grpo.batches import MicroBatch, Trajectories, Trajectory
 from vlm_grpo.grpo.learner import Scoring
-from vlm_grpo.grpo.loss import LossFunc
+from vlm_grpo.grpo.loss import LossFunc, TokenBatch
 from vlm_grpo.grpo.passes import Passes
-from vlm_grpo.grpo.tokens import TokenBatch
 from vlm_grpo.methods.retelling import retold
 from vlm_grpo.packing.logps import TokenScores
 from vlm_grpo.records import Completion, ScoredGroup

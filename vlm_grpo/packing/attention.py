@@ -15,9 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlm_grpo.packing.kernels import CpuFlash, Kernel, Segments, VarlenFlash, batched
+from vlm_grpo.packing.kernels import CpuFlash, Kernel, Segments, VarlenFlash, batched, difference
 from vlm_grpo.packing.layout import PackedLayout, Spans
-from vlm_grpo.packing.self_check import difference
 
 logger = logging.getLogger(__name__)
 

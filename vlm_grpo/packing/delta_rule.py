@@ -18,7 +18,7 @@ from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
 from vlm_grpo.families.layers import torch_delta_rule
-from vlm_grpo.packing.self_check import difference
+from vlm_grpo.packing.kernels import difference
 
 Rule = Callable[..., tuple[Tensor, Tensor]]
 Sizes = tuple[int, int, int, int]  # the key heads, the value heads, and the sizes of a key and of a value

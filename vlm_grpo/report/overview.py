@@ -5,8 +5,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from vlm_grpo.report.curves import validation_titles
-from vlm_grpo.report.runs import LoggedRun
+from vlm_grpo.report.curves import LoggedRun, validation_titles
 from vlm_grpo.runlog.health import not_yet_checked
 
 QUIET_SECONDS = 900

@@ -13,9 +13,8 @@ from markupsafe import Markup, escape
 
 from vlm_grpo.atomic import written_whole
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.report.curves import charts, lines
+from vlm_grpo.report.curves import LoggedRun, charts, lines, load_runs
 from vlm_grpo.report.overview import Overview
-from vlm_grpo.report.runs import LoggedRun, load_runs
 from vlm_grpo.runlog.events import validated_rows
 from vlm_grpo.runlog.samples import Record
 from vlm_grpo.runlog.store import spread

@@ -9,8 +9,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from vlm_grpo.clips import Clip
-from vlm_grpo.records import Completion, Media, Prompt, ScoredGroup, ToolCall, Turn
+from vlm_grpo.records import Clip, Completion, Media, Prompt, ScoredGroup, ToolCall, Turn
 from vlm_grpo.rewards import find_answer
 from vlm_grpo.rewards.attempts import question_text
 from vlm_grpo.runlog.events import finite

@@ -19,8 +19,7 @@ from vlm_grpo.records import Example, Group, ScoredGroup
 from vlm_grpo.rewards import RewardFlags, Scorer
 from vlm_grpo.rewards.registry import resolve_rewards
 from vlm_grpo.runlog.facts import TaskFacts
-from vlm_grpo.sampling.cluster import CurriculumSettings
-from vlm_grpo.sampling.curriculum import FrontierCurriculum
+from vlm_grpo.sampling.curriculum import CurriculumSettings, FrontierCurriculum
 from vlm_grpo.sampling.mixture import MixtureSampler
 from vlm_grpo.sampling.pass_rate import PassRateSampler
 from vlm_grpo.sampling.sampler import PromptSampler

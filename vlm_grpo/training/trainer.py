@@ -38,12 +38,10 @@ from vlm_grpo.sampling.stream import Stream
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.callbacks.meter import StepMeter
-from vlm_grpo.training.callbacks.patience import PatienceCallback
-from vlm_grpo.training.callbacks.stuck import StuckCallback
+from vlm_grpo.training.callbacks.stuck import PatienceCallback, StuckCallback
 from vlm_grpo.training.defaults import choose_for_run, completed_adapter
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
-from vlm_grpo.training.float32_head import tied_float32_head
 from vlm_grpo.training.overrides import overridden, refuse_idle_overrides
 from vlm_grpo.training.preflight import preflight
 from vlm_grpo.training.reference import Reference
@@ -52,6 +50,7 @@ from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_ow
 from vlm_grpo.training.tasks import Tasks
 from vlm_grpo.training.teacher import given_teacher, load_teacher
 from vlm_grpo.training.validation import Validator
+from vlm_grpo.training.weights import tied_float32_head
 
 SHOWN_GROUPS = 4  # the most of a rollout that the run log and the trackers keep
 

@@ -1,11 +1,19 @@
 """Which weights are trained, and in which precision."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from peft import PeftConfig
+from torch import Tensor, nn
+from trl import GRPOConfig
+from trl.trainer import grpo_trainer
+from trl.trainer.utils import add_fused_lm_head
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.families.pretrained import load_config
+from vlm_grpo.training.overrides import overridden
 
 
 def prepare_weights(model: nn.Module, reference: nn.Module | None, args: Any) -> None:
@@ -25,3 +33,30 @@ def prepare_weights(model: nn.Module, reference: nn.Module | None, args: Any) ->
     else:
         for whole in filter(None, [model, None if computes_in_16_bits else reference]):
             whole.float()
+
+
+@contextmanager
+def tied_float32_head(model: Any, args: GRPOConfig, peft_config: PeftConfig | None) -> Iterator[None]:
+    """Around `GRPOTrainer.__init__`. The logits are computed in float32, from weights that keep their dtype."""
+    with ExitStack() as stack:
+        if args.cast_lm_head_to_fp32:
+            revision = (args.model_init_kwargs or {}).get("revision")
+            config = load_config(model, args.trust_remote_code, revision) if isinstance(model, str) else model.config
+            is_nested = hasattr(config, "vision_config") or peft_config is not None or hasattr(model, "peft_config")
+            if is_nested and getattr(config, "tie_word_embeddings", False):
+                stack.enter_context(overridden(args, cast_lm_head_to_fp32=False))
+                stack.enter_context(overridden(grpo_trainer, add_fused_lm_head=_add_head))
+        yield
+
+
+def _add_head(model: Any, **options: Any) -> None:
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise ConfigError("cast_lm_head_to_fp32 cannot work with an adapter on lm_head. Drop one of the two.")
+
+    def forward(hidden: Tensor) -> Tensor:
+        bias = None if head.bias is None else head.bias.float()
+        return nn.functional.linear(hidden.float(), head.weight.float(), bias)
+
+    head.forward = forward  # type: ignore[method-assign,assignment]
+    add_fused_lm_head(model, **options | {"cast_lm_head_to_fp32": True})

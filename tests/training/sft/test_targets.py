@@ -4,7 +4,7 @@ import pytest
 
 from vlm_grpo.data import PromptStyle, read_example, worked_answer
 from vlm_grpo.errors import DataError
-from vlm_grpo.training.sft.targets import as_asked, ending_as_asked
+from vlm_grpo.training.sft.batches import as_asked, ending_as_asked
 
 TAGS, BOX, WHOLE = "{question} Use <answer> tags.", "{question} Use \\boxed{}.", "<think>Add.</think><answer>3</answer>"
 

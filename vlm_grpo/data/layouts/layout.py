@@ -11,11 +11,22 @@ from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.answers import Answers, read_answers
 from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, as_turns, count_parts, place_media, turn_texts
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, ambiguous, cell, fill_pattern, filled, find_roles
+from vlm_grpo.data.layouts.columns import (
+    NONE,
+    ColumnFlags,
+    Roles,
+    ambiguous,
+    cell,
+    fill_pattern,
+    filled,
+    find_roles,
+    frame_rate,
+    read_images,
+    read_videos,
+)
 from vlm_grpo.data.layouts.conversation import calls_tools, earlier_turns, read_conversation, read_turns, split_turns
 from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.grounding import with_objects
-from vlm_grpo.data.layouts.media_columns import frame_rate, read_images, read_videos
 from vlm_grpo.data.layouts.names import plain_name
 from vlm_grpo.data.layouts.refs import find_file, looks_like_video, read_refs, read_video_ref, read_video_refs
 from vlm_grpo.data.layouts.row_checks import IMAGE, VIDEO, refuse_audio, refuse_cut_columns

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from vlm_grpo.clips import WHOLE_IMAGES
 from vlm_grpo.engines.vllm.messages import Request
 from vlm_grpo.engines.vllm.settings import VLLMSettings
+from vlm_grpo.records import WHOLE_IMAGES
 
 STEP_TOKENS = 4096  # the least that vLLM computes in one step by default
 WIDE_STEP, WIDEST_STEP = 8192, 32768  # its default on a GPU, and as far as we raise it: a step takes memory

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from vlm_grpo.clips import Clip
 from vlm_grpo.engines.base import Work
-from vlm_grpo.records import Sampling
+from vlm_grpo.records import Clip, Sampling
 
 MODEL = "model"
 ADAPTER_ID = 1  # every sync replaces the adapter under this number, so running requests go on with the new one

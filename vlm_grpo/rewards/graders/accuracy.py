@@ -8,7 +8,7 @@ from vlm_grpo.data.meanings import READ_AS, meaning
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example
 from vlm_grpo.rewards.attempts import question_text, read_choices, row_choices
-from vlm_grpo.rewards.graders.answer import gold_text, unstyle
+from vlm_grpo.rewards.graders.answer import gold_text, unstyle, verbatim_gold
 from vlm_grpo.rewards.graders.coordinates import unscaled_frame
 from vlm_grpo.rewards.graders.detection import PLACE_KEYS, label_doubt, read_gold_boxes, read_gold_places
 from vlm_grpo.rewards.graders.iou import read_gold_box
@@ -16,7 +16,6 @@ from vlm_grpo.rewards.graders.labels import gold_form
 from vlm_grpo.rewards.graders.number_words import with_digits
 from vlm_grpo.rewards.graders.spans import read_span
 from vlm_grpo.rewards.graders.table import GRADERS, Task
-from vlm_grpo.rewards.graders.verbatim import verbatim_gold
 
 _NAMES_A_PLACE = re.compile(rf"""["'](?:{"|".join(PLACE_KEYS)})["']\s*:|<\|?(?:box|point)""", re.I)
 _SEVERAL = re.compile(r"""\[\s*(["']).*\1\s*,\s*["'].*["']\s*\]|[^|(){}\\]+(?:\|[^|(){}\\]+)+""", re.S)

@@ -13,8 +13,8 @@ from vlm_grpo.errors import ConfigError, RewardError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.rewards.attempts import Attempt, question_text, read_choices, split_attempts
 from vlm_grpo.rewards.flags import RewardFlags
+from vlm_grpo.rewards.graders.answer import verbatim_answer, verbatim_gold
 from vlm_grpo.rewards.graders.table import GRADERS
-from vlm_grpo.rewards.graders.verbatim import verbatim_answer, verbatim_gold
 from vlm_grpo.rewards.judge.messages import DEFAULT_RUBRIC, image_url, request_messages
 from vlm_grpo.rewards.judge.server import JudgeServer, Verdicts, shared_server
 from vlm_grpo.rewards.workers.grading import grade, right_threshold

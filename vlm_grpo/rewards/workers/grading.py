@@ -9,10 +9,16 @@ from vlm_grpo.data.meanings import READ_AS
 from vlm_grpo.records import Example
 from vlm_grpo.rewards.attempts import Attempt, question_text, row_choices
 from vlm_grpo.rewards.graders.accuracy import named_grader, pick_grader
-from vlm_grpo.rewards.graders.answer import gold_text, last_boxed, locate_answer, unstyle
+from vlm_grpo.rewards.graders.answer import (
+    gold_text,
+    last_boxed,
+    locate_answer,
+    unstyle,
+    verbatim_answer,
+    verbatim_gold,
+)
 from vlm_grpo.rewards.graders.coordinates import row_frame, unscaled_frame
 from vlm_grpo.rewards.graders.table import GRADERS, Task
-from vlm_grpo.rewards.graders.verbatim import verbatim_answer, verbatim_gold
 from vlm_grpo.rewards.workers.pool import Failure, shared_pool
 
 MAX_QUESTION = 600  # characters, at its end

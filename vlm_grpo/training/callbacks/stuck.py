@@ -1,4 +1,4 @@
-"""Ends a run whose rewards teach it nothing, and says why."""
+"""Ends a run that does not learn, and says why: its rewards teach it nothing, or validation has stopped improving."""
 
 import sys
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
-from vlm_grpo.errors import TrainingError
+from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.rewards import find_answer
+from vlm_grpo.runlog.events import finite
 from vlm_grpo.terminal import printable, shorten
 
 # The fewest groups that show it, so that small batches with rare successes go on.
@@ -99,3 +100,36 @@ def _seen(group: ScoredGroup) -> _Seen:
         unanswered=fmean(find_answer(text) is None for text in group.texts),
         shown=f"  {shown}{group.totals[0]} for {shorten(group.texts[0], 300)!r}",
     )
+
+
+class PatienceCallback(TrainerCallback):
+    def __init__(self, args: VLMGRPOConfig) -> None:
+        if args.early_stopping_patience and args.eval_strategy == "no":
+            raise ConfigError("early_stopping_patience needs validation. Give --eval_dataset_name, or drop it.")
+
+    def on_train_begin(self, args: VLMGRPOConfig, state: TrainerState, *_: object, **__: object) -> None:
+        if _has_run_out(args, state):
+            state.max_steps = state.global_step  # as for a finished run, a resume takes no more steps
+
+    def on_evaluate(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if _has_run_out(args, state):
+            control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+
+
+def _has_run_out(args: VLMGRPOConfig, state: TrainerState) -> bool:
+    """Says so too. As for the best checkpoint, the validation before training does not count."""
+    if not args.early_stopping_patience or state.best_metric is None or state.global_step >= state.max_steps:
+        return False
+    key, sign = f"eval_{args.metric_for_best_model.removeprefix('eval_')}", 1 if args.greater_is_better else -1
+    scores = {it["step"]: it[key] for it in state.log_history if it["step"] and finite(it.get(key)) is not None}
+    best = state.best_global_step or next((step for step, score in scores.items() if score == state.best_metric), 0)
+    later = [score for step, score in scores.items() if step > best]
+    if len(later) < args.early_stopping_patience or sign * later[-1] > sign * state.best_metric:
+        return False
+    if state.is_world_process_zero:
+        print(
+            f"The run ends at step {state.global_step:,}: {key} has not improved in the {len(later)} validations since "
+            f"step {best:,}. To go on, resume with a higher --early_stopping_patience, or 0.",
+            file=sys.stderr,
+        )
+    return True
