@@ -15,6 +15,15 @@ def printable(text: object) -> str:
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
+def tell(text: object) -> None:
+    """A line on standard error."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def shorten(text: str, limit: int) -> str:
     """Cut from the middle, since the answer is at the end."""
     if len(text) <= limit:
