@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from data_tools import char_count
-from data_tools.prepare import run_tool
+from data_tools.prepare import run_tool, whole_number
 from vlm_grpo import cli
 from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.evaluation.intervals import Estimate, difference
-from vlm_grpo.flags import whole_number
 
 SFT_BATCH, GRPO_PROMPTS, GROUP = 4, 4, 8
 LETTERS = {"min_length": 3, "max_length": 6}  # the published run's words have up to 20

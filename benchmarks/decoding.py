@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.memory import peak_megabytes
+from data_tools.prepare import whole_number
 from vlm_grpo.data.video import VideoSampling, open_video
-from vlm_grpo.flags import whole_number
 
 FPS, FRAMES, SAMPLED_SIZE = 30, 16, (448, 252)
 CASES = [(30, 10), (60, 30), (250, 60), (250, 10)]  # frames per keyframe, and the shorter clip's seconds

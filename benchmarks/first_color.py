@@ -11,10 +11,9 @@ from pathlib import Path
 
 from benchmarks.char_count import TRAINING, run, words
 from data_tools import first_color
-from data_tools.prepare import run_tool
+from data_tools.prepare import run_tool, whole_number
 from tests import tiny
 from vlm_grpo.data.store.parquet import refuse_existing
-from vlm_grpo.flags import whole_number
 
 PROMPTS, GROUP, SIDE = 8, 16, 56
 PROMPT = {"question_template": "", "show_options": False}

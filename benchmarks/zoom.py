@@ -13,12 +13,11 @@ from typing import Any
 
 from benchmarks.char_count import run
 from data_tools import zoom_task
-from data_tools.prepare import run_tool
+from data_tools.prepare import run_tool, whole_number
 from tests import tiny
 from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.evaluation.intervals import Estimate
 from vlm_grpo.families import load_family
-from vlm_grpo.flags import whole_number
 from vlm_grpo.tools import Toolbox
 
 DESIGN = zoom_task.Design(size=512, grid=2, digits=1, font_size=20, scatter=False)

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from prepare import run_tool, write_splits
+from prepare import run_tool, whole_number, write_splits
 
 from vlm_grpo.data.layouts.chat import text_part
 from vlm_grpo.data.store.cache import FEATURES
 from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import whole_number
 
 MOST_REPEATS = 10_000  # draws in a row that give no new question
 

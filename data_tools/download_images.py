@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 from datasets import Dataset
-from prepare import run_tool
+from prepare import run_tool, whole_number
 from tqdm import tqdm
 
 from vlm_grpo import __version__
@@ -28,7 +28,7 @@ from vlm_grpo.data.screening import drop_rows, media_paths, stored_faults
 from vlm_grpo.data.store.cache import FAULT
 from vlm_grpo.data.store.parquet import embed, new_output, refuse_existing, write_rows
 from vlm_grpo.errors import ConfigError, DataError
-from vlm_grpo.flags import add_flags, flags_of, whole_number
+from vlm_grpo.flags import add_flags, flags_of
 
 ATTEMPTS = 3
 PASSING = (408, 429, 500, 502, 503, 504)  # statuses that another attempt may not meet

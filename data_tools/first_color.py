@@ -17,12 +17,11 @@ from typing import BinaryIO
 
 import av
 from PIL import Image
-from prepare import run_tool
+from prepare import run_tool, whole_number
 
 from vlm_grpo.data.store.parquet import new_output
 from vlm_grpo.demo.shapes import KINDS, SIDE, Shape, draw
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import whole_number
 
 QUESTION = "Which color is shown first?"
 COLORS = ("red", "green", "blue", "yellow")

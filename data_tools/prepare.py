@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from datasets import Dataset
@@ -12,7 +13,7 @@ from vlm_grpo.data.load import load_eval_sets, load_train_set
 from vlm_grpo.data.splits import held_out_rows
 from vlm_grpo.data.store.parquet import new_output, refuse_existing, write_parquet
 from vlm_grpo.errors import ConfigError, VLMGRPOError
-from vlm_grpo.flags import add_flags, flags_of, whole_number
+from vlm_grpo.flags import add_flags, flags_of
 from vlm_grpo.terminal import printable
 
 
@@ -73,3 +74,16 @@ def write_splits(
 def graded_by(reward: str) -> Callable[[Dataset], dict[str, list]]:
     """A `grader` column, so that the `accuracy` reward grades these rows rightly in a mix of tasks."""
     return lambda rows: {"grader": [reward] * len(rows)}
+
+
+def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    """An argparse type."""
+
+    def read(text: str) -> int:
+        with suppress(ValueError):
+            if least <= int(text) and (most is None or int(text) <= most):
+                return int(text)
+        bounds = f"of {least} or more" if most is None else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number {bounds}")
+
+    return read

@@ -8,11 +8,10 @@ Each row has an image file, a gold for the `count` reward, and a worked answer f
 import argparse
 from pathlib import Path
 
-from prepare import run_tool
+from prepare import run_tool, whole_number
 
 from vlm_grpo.data.store.parquet import new_output
 from vlm_grpo.demo.shapes import write_split
-from vlm_grpo.flags import whole_number
 
 
 def main(argv: list[str]) -> None:

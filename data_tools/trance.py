@@ -9,12 +9,11 @@ import random
 import sys
 
 from datasets import Dataset
-from prepare import load_splits, run_tool, tool_parser, write_splits
+from prepare import load_splits, run_tool, tool_parser, whole_number, write_splits
 
 from vlm_grpo.data.layouts.chat import MARKER
 from vlm_grpo.data.rows import ORIGIN, refuse_faults
 from vlm_grpo.data.screening import drop_rows
-from vlm_grpo.flags import whole_number
 from vlm_grpo.rewards.graders.trance import read_calls
 
 RULES = """The first image shows a scene, and the second shows it after one to four changes. Find the changes.

@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
-from prepare import run_tool
+from prepare import run_tool, whole_number
 from tqdm import tqdm
 
 from vlm_grpo.data.store.parquet import new_output
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.flags import whole_number
 from vlm_grpo.tools.zoom import Zoom
 
 QUESTION = "Which number is printed on the red panel?"

@@ -12,14 +12,10 @@ __version__ = "0.2.0"
 __all__ = ["Task", "VLMGRPOConfig", "VLMGRPOTrainer"]
 
 # Imported on first use, so that the rewards and `vlm-grpo --help` do not wait for torch.
-_HOMES = {
-    "Task": "vlm_grpo.tasks",
-    "VLMGRPOConfig": "vlm_grpo.config.grpo",
-    "VLMGRPOTrainer": "vlm_grpo.training.trainer",
-}
+_HOMES = {"Task": "tasks", "VLMGRPOConfig": "config.grpo", "VLMGRPOTrainer": "training.trainer"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -72,11 +72,8 @@ RULES: dict[Field, Rule] = {}  # not in a field's metadata, all of which HfArgum
 
 def flag(default: Any, text: str, check: Check | None = None, on_resume: OnResume = RESAMPLES, **options: Any) -> Any:
     """`options` go to argparse, such as `choices`, which are also checked. Also `aliases`, and `positional`."""
-    made: Any
-    if isinstance(default, list):
-        made = field(default_factory=default.copy, metadata={"help": text, **options})
-    else:
-        made = field(default=default, metadata={"help": text, **options})
+    initial: dict[str, Any] = {"default_factory": default.copy} if isinstance(default, list) else {"default": default}
+    made = field(**initial, metadata={"help": text, **options})
     RULES[made] = Rule(one_of(*options["choices"]) if "choices" in options else check, on_resume)
     return made
 
@@ -95,10 +92,8 @@ def check_flags(flags: Any) -> None:
 def flags_of(kind: type[Flags], source: object) -> Flags:
     """The checked dataclass, from a mapping that has some of its flags, or any object that has them as attributes."""
     names = [each.name for each in fields(kind)]  # type: ignore[arg-type]
-    if isinstance(source, Mapping):
-        flags = kind(**{name: source[name] for name in names if name in source})
-    else:
-        flags = kind(**{name: getattr(source, name) for name in names if hasattr(source, name)})
+    given = source if isinstance(source, Mapping) else {n: getattr(source, n) for n in names if hasattr(source, n)}
+    flags = kind(**{name: given[name] for name in names if name in given})
     check_flags(flags)
     return flags
 
@@ -153,16 +148,3 @@ def mapping(text: str) -> dict[str, Any]:
         if isinstance(value := json.loads(text), dict):
             return value
     raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object, such as {{"name": 1}}')
-
-
-def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
-    """An argparse type, for the scripts outside the package."""
-
-    def read(text: str) -> int:
-        with suppress(ValueError):
-            if least <= int(text) and (most is None or int(text) <= most):
-                return int(text)
-        bounds = f"of {least} or more" if most is None else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number {bounds}")
-
-    return read

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.launching import ROOT, Launch, flags, free_port, write_rows
 from tests.planning.published import CONFIGS, HYBRID_9B, PARAMETERS, SEVEN_B, THIRTY_TWO_B, THREE_B, config_folder
 from vlm_grpo.cli import main
-from vlm_grpo.cli.flags import read_flags
+from vlm_grpo.cli.trainers import read_flags
 from vlm_grpo.training.build import FLAG_GROUPS
 
 GIB = 2**30

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.launching import ROOT
-from vlm_grpo.cli.flags import parse_flags, read_flags
 from vlm_grpo.cli.recipes import parse_command
+from vlm_grpo.cli.trainers import parse_flags, read_flags
 from vlm_grpo.config.defaults import choose_validation
 from vlm_grpo.config.policy import PolicyFlags
 from vlm_grpo.errors import ConfigError

@@ -3,7 +3,7 @@ from transformers import TrainerCallback
 
 from tests.data.samples import jsonl, picture, read, samples
 from tests.launching import flags
-from vlm_grpo.cli.flags import parse_flags
+from vlm_grpo.cli.trainers import parse_flags
 from vlm_grpo.data import load_rows
 from vlm_grpo.training.build import FLAG_GROUPS, build_trainer
 

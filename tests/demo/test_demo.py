@@ -6,7 +6,7 @@ import pytest
 from vlm_grpo.checkpoints.lock import held
 from vlm_grpo.cli import main
 from vlm_grpo.demo.folder import DATA, OUTPUTS, make_room
-from vlm_grpo.demo.result import Result
+from vlm_grpo.demo.run import Result
 from vlm_grpo.errors import CheckpointError, ConfigError
 from vlm_grpo.evaluation.intervals import estimate
 from vlm_grpo.runlog import read_events

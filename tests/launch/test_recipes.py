@@ -16,7 +16,7 @@ from tests.launch.conftest import command_of
 from tests.launching import ROOT, flags, logged, write_held_out, write_rows
 from tests.tools.scripted import zoom
 from vlm_grpo import cli
-from vlm_grpo.cli.flags import parse_flags
+from vlm_grpo.cli.trainers import parse_flags
 from vlm_grpo.training.build import FLAG_GROUPS
 
 DEVICES = flags(bf16=False)

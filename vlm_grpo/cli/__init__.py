@@ -10,9 +10,9 @@ from importlib import import_module
 from vlm_grpo import __version__
 from vlm_grpo.errors import VLMGRPOError
 from vlm_grpo.imports import heavy_imports
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import tell
 
-PATIENCE = 15  # seconds
+PATIENCE = 15  # seconds. Most errors are raised on every rank, and the launcher ends the rest once the first has gone.
 COMMANDS = {
     "train": "train a model with GRPO",
     "sft": "warm-start a model on worked answers",
@@ -47,16 +47,10 @@ def main(argv: list[str] | None = None) -> int:
     except VLMGRPOError as error:
         if os.environ.get("VLM_GRPO_TRACEBACK"):
             raise
-        _wait_for_first_rank()
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        print(f"vlm-grpo {command}: error: {printable(message)}", file=sys.stderr, flush=True)
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(PATIENCE)
+        tell("\n".join([f"vlm-grpo {command}: error: {error}", *getattr(error, "__notes__", ())]))
         return 1
     except KeyboardInterrupt:
-        print(f"vlm-grpo {command}: interrupted", file=sys.stderr, flush=True)
+        tell(f"vlm-grpo {command}: interrupted")
         return 128 + signal.SIGINT
-
-
-def _wait_for_first_rank() -> None:
-    """Most errors are raised on every rank. The launcher ends the others when the first has printed it and gone."""
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(PATIENCE)

@@ -1,8 +1,7 @@
 """Teach a small model to count drawn shapes with GRPO, and measure it beside two controls."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,13 +24,17 @@ class DemoFlags:
 
 def main(argv: list[str]) -> int:
     args, _ = parse_command(DemoFlags, "vlm-grpo demo", __doc__, argv)
-    _keep_to_one_device()
-    with _transformers_quiet():
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ConfigError("The demo is one process. Run `vlm-grpo demo` without a launcher.")
+    from transformers import logging  # only now, so that --help and a mistyped flag do not wait for torch
+
+    with ExitStack() as stack:
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()  # its warnings about SmolVLM's token ids are harmless, and would be read first
         return _demo(args)
 
 
 def _demo(args: DemoFlags) -> int:
-    # Imported here, so that --help and a mistyped flag do not wait for torch.
     from vlm_grpo.demo.run import run_demo
     from vlm_grpo.families import family_from_pretrained
     from vlm_grpo.report import write_report
@@ -45,29 +48,8 @@ def _demo(args: DemoFlags) -> int:
 
     result = run_demo(model, folder, args.max_steps, args.held_out_size, args.seed)
     result.write(folder / RESULT, model=model, seed=args.seed, steps=args.max_steps, held_out_size=args.held_out_size)
-    print(
-        f"\nAccuracy on {args.held_out_size} held-out pictures (95% interval)\n{result.table()}\n{result.verdict()}\n"
-    )
+    print(f"\nAccuracy on {args.held_out_size} held-out pictures (95% interval)")
+    print(f"{result.table()}\n{result.verdict()}\n")
     print(printable(f"The figures are in {folder / RESULT}, and the model in {folder / MODEL}. To see the run, open:"))
     print(printable(write_report([folder])))
     return 0
-
-
-def _keep_to_one_device() -> None:
-    """Transformers would spread one process over every GPU that it sees, which the trainer refuses."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ConfigError("The demo is one process. Run `vlm-grpo demo` without a launcher.")
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-
-
-@contextmanager
-def _transformers_quiet() -> Iterator[None]:
-    """Its warnings about SmolVLM's token ids are harmless, and would be the first thing that a new user reads."""
-    from transformers import logging
-
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(before)

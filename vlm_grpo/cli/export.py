@@ -14,11 +14,7 @@ from vlm_grpo.terminal import printable
 class ExportFlags:
     run: Path = flag(None, "A run's output_dir, a checkpoint, or an adapter's folder.", positional=True, metavar="RUN")
     output: Path = flag(None, "A new or empty folder.", required=True)
-    dtype: str | None = flag(
-        None,
-        "Default: one that keeps all that was learnt.",
-        choices=["float32", "bfloat16", "float16"],
-    )
+    dtype: str | None = flag(None, "Default: one that loses nothing.", choices=["float32", "bfloat16", "float16"])
     model_revision: str | None = flag(None, "The base model's branch, tag or commit (default: the adapter's).")
     trust_remote_code: bool = flag(False, "Run the code that comes with the model.")
 
@@ -26,22 +22,7 @@ class ExportFlags:
 def main(argv: list[str]) -> int:
     args, _ = parse_command(ExportFlags, "vlm-grpo export", __doc__, argv)
     _check_folders(args.run, args.output)
-    _export(args)
-    print(printable(args.output))
-    return 0
-
-
-def _check_folders(run: Path, output: Path) -> None:
-    if not any((run / name).is_file() for name in ("adapter_config.json", "config.json")):
-        if checkpoints := sorted(run.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime):
-            raise ConfigError(f"{run} has no final model yet. Give one of its checkpoints, such as {checkpoints[-1]}.")
-        raise ConfigError(f"{run} holds no model and no adapter. Give a run's output_dir, or one of its checkpoints.")
-    if output.exists() and not is_empty_folder(output):
-        raise ConfigError(f"{output} already exists. Give --output a new or empty folder.")
-
-
-def _export(args: ExportFlags) -> None:
-    import torch
+    import torch  # only now, so that --help and a mistake do not wait for it
     from safetensors import SafetensorError
 
     from vlm_grpo.checkpoints.export import export
@@ -54,3 +35,14 @@ def _export(args: ExportFlags) -> None:
             export(args.run, folder, dtype, args.trust_remote_code, args.model_revision)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"Cannot write {args.output} ({error}). Free space, or choose another --output.") from error
+    print(printable(args.output))
+    return 0
+
+
+def _check_folders(run: Path, output: Path) -> None:
+    if not any((run / name).is_file() for name in ("adapter_config.json", "config.json")):
+        if checkpoints := sorted(run.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime):
+            raise ConfigError(f"{run} has no final model yet. Give one of its checkpoints, such as {checkpoints[-1]}.")
+        raise ConfigError(f"{run} holds no model and no adapter. Give a run's output_dir, or one of its checkpoints.")
+    if output.exists() and not is_empty_folder(output):
+        raise ConfigError(f"{output} already exists. Give --output a new or empty folder.")

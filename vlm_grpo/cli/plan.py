@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(argv: list[str]) -> tuple["Plan", bool]:
-    from vlm_grpo.cli.flags import read_flags
+    from vlm_grpo.cli.trainers import read_flags
     from vlm_grpo.data import DataArguments
     from vlm_grpo.training.build import FLAG_GROUPS, ModelArguments
     from vlm_grpo.training.dry_run import dry_run
@@ -86,9 +86,8 @@ def _as_its_script_launches(argv: list[str]) -> dict[str, Any]:
     parser.add_argument("--config", action="append", default=[])
     for recipe in parser.parse_known_args(argv)[0].config:
         script = Path(recipe).expanduser().with_suffix(".sh")
-        if script.is_file() and (
-            match := re.search(rb'RANKS:-(\d+).*distributed\.sh"? *(sft\b)?', script.read_bytes())
-        ):
+        text = script.read_bytes() if script.is_file() else b""
+        if match := re.search(rb'RANKS:-(\d+).*distributed\.sh"? *(sft\b)?', text):
             if match[2]:
                 raise ConfigError(f"{recipe} is a recipe for `sft`, and `plan` covers only `train`.")
             return {"ranks": int(match[1]), "deepspeed": "zero3"}

@@ -15,8 +15,7 @@ SHOWN = """
 def main(argv: list[str]) -> int:
     answer_help(PROG, __doc__, argv, SHOWN, SFTFlags)
     with heavy_imports():
-        from vlm_grpo.cli.flags import parse_flags
-        from vlm_grpo.cli.startup import run_and_report
+        from vlm_grpo.cli.trainers import parse_flags, run_and_report
         from vlm_grpo.training.sft.build import FLAG_GROUPS, build_trainer, save_merged
         from vlm_grpo.training.sft.config import FIXED_FLAGS
 

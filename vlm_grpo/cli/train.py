@@ -18,8 +18,7 @@ SHOWN = """
 def main(argv: list[str]) -> int:
     answer_help(PROG, __doc__, argv, SHOWN, RewardArguments, TrainFlags)
     with heavy_imports():
-        from vlm_grpo.cli.flags import parse_flags
-        from vlm_grpo.cli.startup import run_and_report
+        from vlm_grpo.cli.trainers import parse_flags, run_and_report
         from vlm_grpo.training.build import FLAG_GROUPS, build_trainer
 
     flags = parse_flags(PROG, FLAG_GROUPS, argv, SHOWN.split(), lambda name: rule_of(name).unsupported)

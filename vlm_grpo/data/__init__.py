@@ -12,18 +12,8 @@ if TYPE_CHECKING:
     from vlm_grpo.data.screening import drop_bad_rows
     from vlm_grpo.data.store.parquet import write_parquet
 
-__all__ = [
-    "DataArguments",
-    "Examples",
-    "PromptStyle",
-    "drop_bad_rows",
-    "load_eval_sets",
-    "load_rows",
-    "load_train_set",
-    "read_example",
-    "worked_answer",
-    "write_parquet",
-]
+__all__ = ["DataArguments", "Examples", "PromptStyle", "read_example", "worked_answer"]
+__all__ += ["drop_bad_rows", "load_eval_sets", "load_rows", "load_train_set", "write_parquet"]
 
 
 def __getattr__(name: str) -> Any:

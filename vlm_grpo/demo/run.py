@@ -1,17 +1,26 @@
-"""Draw, measure, train, and measure again."""
+"""Draw, train and measure. The four figures go to the screen and to `demo.json`."""
 
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.data import load_rows
 from vlm_grpo.demo.folder import DATA, MODEL
-from vlm_grpo.demo.result import Result
 from vlm_grpo.demo.shapes import write_split
 from vlm_grpo.errors import Stopped
-from vlm_grpo.evaluation.intervals import estimate
+from vlm_grpo.evaluation.intervals import Estimate, estimate
 from vlm_grpo.terminal import library_bars
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
+VERSION = 1
+LABELS = {
+    "before": "before training",
+    "after": "after GRPO",
+    "majority": "control: always the most common answer",
+    "shuffled": "control: after GRPO, images shuffled",
+}
 # With this wording SmolVLM already answers with a bare number, so there is no format to learn, only counting.
 TEMPLATE = "{question}\nShort answer required."
 REWARD = "count"
@@ -19,6 +28,41 @@ PROMPTS_PER_STEP = 8
 GROUP_SIZE = 8
 ANSWER_TOKENS = 5  # a space, a digit, a full stop and the stop token, with one to spare
 MOST_PICTURES = 4000  # a longer run sees them again
+
+
+@dataclass(frozen=True)
+class Result:
+    """Held-out accuracies."""
+
+    before: Estimate
+    after: Estimate
+    majority: Estimate
+    shuffled: Estimate
+
+    def table(self) -> str:
+        figures = {label: getattr(self, name) for name, label in LABELS.items()}
+        return "\n".join(
+            f"  {label:38}{figure.mean:7.1%}   ({figure.low:.0%} to {figure.high:.0%})"
+            for label, figure in figures.items()
+        )
+
+    def verdict(self) -> str:
+        """Claims no more than the intervals show."""
+        if self.after.low <= max(self.majority.high, self.shuffled.high):
+            return "The model is not clearly above both controls, so this run does not show that it reads the pictures."
+        if self.after.low <= self.before.high:
+            return "The model reads the pictures, but this run does not show clearly that training helped."
+        return f"GRPO gained {100 * (self.after.mean - self.before.mean):.0f} points, and the model needs the picture."
+
+    def write(self, path: Path, **settings: Any) -> None:
+        figures = asdict(self)
+        record = {
+            "version": VERSION,
+            **{name: figure["mean"] for name, figure in figures.items()},
+            "intervals": {name: [figure["low"], figure["high"]] for name, figure in figures.items()},
+            **settings,
+        }
+        path.write_text(json.dumps(record, indent=2) + "\n")
 
 
 def run_demo(model: str, folder: Path, steps: int, held_out_size: int, seed: int) -> Result:

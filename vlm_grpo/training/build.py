@@ -23,8 +23,8 @@ from vlm_grpo.tasks import Task
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.tools.loading import OFF
 from vlm_grpo.training.defaults import choose_dtype
+from vlm_grpo.training.frozen import teacher_family
 from vlm_grpo.training.inputs import RowLoader, model_keywords, open_family
-from vlm_grpo.training.teacher import teacher_family
 from vlm_grpo.training.trainer import VLMGRPOTrainer
 
 

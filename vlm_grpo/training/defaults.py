@@ -38,9 +38,8 @@ def completed_adapter(model: Any, peft_config: Any, args: Any) -> Any:
         return peft_config
     saved = saved_settings(args)
     if saved.get("lora_target_modules") and peft_config.target_modules in (None, ALL, {ALL}):
-        return replace(
-            peft_config, **{name: saved.get(f"lora_{name}") for name in ("target_modules", "target_parameters")}
-        )
+        layers = {name: saved.get(f"lora_{name}") for name in ("target_modules", "target_parameters")}
+        return replace(peft_config, **layers)
     revision = (args.model_init_kwargs or {}).get("revision")
     shapes = empty_model(model, None, args.trust_remote_code, revision) if isinstance(model, str) else model
     return with_targets(peft_config, shapes)

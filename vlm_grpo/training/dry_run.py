@@ -201,6 +201,4 @@ def _zero(setting: str | dict[str, Any] | None) -> Zero | None:
     except ConfigError:
         raise
     except (OSError, ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise ConfigError(
-            f"Cannot read the DeepSpeed config {setting}: {error}. Check that it is plain JSON."
-        ) from error
+        raise ConfigError(f"Cannot read the DeepSpeed config {setting}: {error}. Is it plain JSON?") from error

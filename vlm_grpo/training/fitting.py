@@ -3,8 +3,8 @@
 import logging
 import os
 import shlex
-import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,9 @@ from transformers import GradientCheckpointingLayer, TrainerCallback
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError, TrainingError
+from vlm_grpo.grpo.batches import Trajectories, Trajectory
 from vlm_grpo.grpo.passes import Passes
-from vlm_grpo.planning.activations import largest_batch, update_tokens
+from vlm_grpo.planning.activations import BatchSize, largest_batch, update_tokens
 from vlm_grpo.planning.engine import VLLMGpu
 from vlm_grpo.planning.layouts import Layout, remedy
 from vlm_grpo.planning.lengths import Lengths, Rows, longest_prompts
@@ -26,8 +27,9 @@ from vlm_grpo.planning.memory import memory_of, pass_bytes
 from vlm_grpo.planning.model import Adapter, empty_model, model_from_config
 from vlm_grpo.planning.run import GIB, Run, bits_of
 from vlm_grpo.random_state import random_state_kept
-from vlm_grpo.records import Prompt
-from vlm_grpo.training.rehearsal import made_up_groups, rehearse
+from vlm_grpo.records import Completion, Prompt
+from vlm_grpo.terminal import tell
+from vlm_grpo.training.overrides import overridden
 
 LEAST_RESERVE = 1.0 * GIB  # on a GPU, no run gets by with less for CUDA and its activations
 REHEARSING_DEVICES = ("cuda",)  # elsewhere it would take as long as an update, and a lack of memory kills the process
@@ -124,7 +126,7 @@ class Fitting(TrainerCallback):
         self._spare(self.memory.spared_layers)  # the Trainer has just turned checkpointing on
         if self.ranks.is_main and self.is_auto:
             spared = f", and {self.memory.spared_layers} layers are not recomputed" if self.memory.spared_layers else ""
-            print(f"max_tokens_per_micro_batch=auto is {self.memory.budget:,} tokens{spared}.", file=sys.stderr)
+            tell(f"max_tokens_per_micro_batch=auto is {self.memory.budget:,} tokens{spared}.")
         if self.ranks.is_main and not self.memory.fits_well:
             logger.warning(
                 "Memory is tight if every completion reaches max_completion_length. By the estimate: "
@@ -192,9 +194,8 @@ class Fitting(TrainerCallback):
                 f"{smaller if batch.tokens > least else 'Lower --max_completion_length or --max_pixels'}, and check "
                 f"that no other program uses the GPU. PyTorch said: {str(error).splitlines()[0]}"
             ) from error
-        gradients = (
-            0 if run.zero.stage == 3 else self.memory.gradients / (2 if not run.deepspeed and run.ranks > 1 else 1)
-        )
+        copies = 2 if not run.deepspeed and run.ranks > 1 else 1  # the plan counts DDP's copy, which is there already
+        gradients = 0 if run.zero.stage == 3 else self.memory.gradients / copies
         planned = pass_bytes(replace(run, tool_images=False), batch)  # the made-up completions are text
         return max(self.ranks.gather((rise - gradients) / planned))
 
@@ -207,3 +208,45 @@ def peak_rise(work: Callable[[], None]) -> float:
     rise = torch.cuda.max_memory_allocated() - before
     torch.cuda.empty_cache()
     return rise
+
+
+def made_up_groups(batch: BatchSize, prompt: Prompt, token: int, packed: bool) -> list[Trajectories]:
+    """Groups of the batch's size, on a real prompt. Padded rows each have a copy of it, so they are one group."""
+    count = batch.prompts if packed else 1
+    prompts = [replace(prompt, cache={}) for _ in range(count)]
+    groups: list[Trajectories] = [[] for _ in range(count)]
+    for number in range(batch.completions):
+        length = (batch.completion_tokens + number) // batch.completions
+        completion = Completion.of([token] * length, None, truncated=True)
+        groups[number % count].append(Trajectory(prompts[number % count], completion, completion.loss_mask))
+    return groups
+
+
+def rehearse(
+    model: Any, groups: list[Trajectories], passes: Passes, accelerator: Accelerator, accumulates: bool
+) -> None:
+    """Forwards and backwards with a loss of zero, which leaves the weights, the gradients and the run's results alone.
+
+    `model` is as the Trainer has wrapped it. With `accumulates`, the pass finds gradients already there.
+    """
+    with_deepspeed = accelerator.state.deepspeed_plugin is not None
+    was_training = model.training
+    model.train()
+    if with_deepspeed:
+        model.set_gradient_accumulation_boundary(False)
+    elif accumulates:
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.grad = torch.zeros_like(weight)
+    with random_state_kept():  # dropout draws random numbers
+        with accelerator.autocast():
+            passes.cache_features(groups)
+        with overridden(passes, merges=False, copies=1):  # the made-up completions are equal, and fill the budget
+            batches = passes.micro_batches(groups)
+        for batch in batches:
+            unreduced = nullcontext() if with_deepspeed else accelerator.no_sync(model)
+            with unreduced, passes.scores(model, passes.policy, batch) as scores:
+                loss = scores.logps.sum() * 0
+                model.backward(loss) if with_deepspeed else loss.backward()
+    if not with_deepspeed:  # which adds the first update's gradients to these zeros
+        model.zero_grad()
+    model.train(was_training)

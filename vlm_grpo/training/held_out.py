@@ -1,6 +1,5 @@
 """Keeping a run's validation rows out of its training."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from vlm_grpo.data import Examples
 from vlm_grpo.data.splits import held_out_rows, leaked_rows
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.terminal import tell
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,7 @@ def held_out(rows: Any, args: VLMGRPOConfig, saved: Saved, task: str, by_default
     is_given = bool(args.validation_size)
     if not isinstance(rows.dataset, Dataset | list):
         if is_given:
-            raise ConfigError(
-                "validation_size needs a Dataset, and these rows are made on demand. Give an eval_dataset."
-            )
+            raise ConfigError("validation_size needs a Dataset, not rows made on demand. Give an eval_dataset.")
         return None
     record = saved.get("held_out_rows", {}).get(task)
     if record and args.validation_size in (None, saved["validation_size"]):
@@ -56,7 +54,7 @@ def without_leaks(rows: Any, validation_sets: Mapping[str, Any], ranks: Ranks) -
     with ranks.together():
         leaked = leaked_rows(rows.dataset, sets) if sets and isinstance(rows.dataset, Dataset | list) else []
     if leaked and ranks.is_main:
-        print(f"Dropped {len(leaked):,} training row(s) that are also in a validation set.", file=sys.stderr)
+        tell(f"Dropped {len(leaked):,} training row(s) that are also in a validation set.")
     return _without(rows, leaked) if leaked else rows
 
 
@@ -66,6 +64,5 @@ def _without(rows: Examples, indices: Sequence[int]) -> Examples:
 
 def _selected(rows: Examples, indices: Sequence[int]) -> Examples:
     dataset = rows.dataset
-    return Examples(
-        dataset.select(indices) if isinstance(dataset, Dataset) else [dataset[i] for i in indices], rows.style
-    )
+    chosen = dataset.select(indices) if isinstance(dataset, Dataset) else [dataset[index] for index in indices]
+    return Examples(chosen, rows.style)

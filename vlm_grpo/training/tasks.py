@@ -182,9 +182,8 @@ class Tasks:
         }
 
     def _task_of(self, validation_set: str) -> str | None:
-        return next(
-            (name for name in (validation_set, validation_set.rpartition(".")[0], "") if name in self.sets), None
-        )
+        names = validation_set, validation_set.rpartition(".")[0], ""
+        return next((name for name in names if name in self.sets), None)
 
     def _rewards_of(self, task: Task) -> Rewards:
         funcs, weights, flags = task.reward_funcs, task.reward_weights, flags_of(RewardFlags, self.args)

@@ -42,13 +42,12 @@ from vlm_grpo.training.callbacks.stuck import PatienceCallback, StuckCallback
 from vlm_grpo.training.defaults import choose_for_run, completed_adapter
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
+from vlm_grpo.training.frozen import Reference, given_teacher, load_teacher
 from vlm_grpo.training.overrides import overridden, refuse_idle_overrides
 from vlm_grpo.training.preflight import preflight
-from vlm_grpo.training.reference import Reference
 from vlm_grpo.training.reward_models import as_function
 from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_own_metrics, rollout_metrics
 from vlm_grpo.training.tasks import Tasks
-from vlm_grpo.training.teacher import given_teacher, load_teacher
 from vlm_grpo.training.validation import Validator
 from vlm_grpo.training.weights import tied_float32_head
 
@@ -117,15 +116,17 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
             refusing_missing_weights(),
         ):
             super().__init__(
-                *(
-                    model,
-                    rewards or [_no_reward],
-                    args,
-                    first_row,
-                    first_row if self.tasks.validation else None,
-                    processing_class,
-                ),
-                *(reward_processing_classes, callbacks, optimizers, quantization_config, peft_config),
+                model,
+                rewards or [lambda **_: None],  # it wants one
+                args,
+                train_dataset=first_row,
+                eval_dataset=first_row if self.tasks.validation else None,
+                processing_class=processing_class,
+                reward_processing_classes=reward_processing_classes,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                quantization_config=quantization_config,
+                peft_config=peft_config,
                 rollout_func=rollout_func,
             )
         self.use_vllm, self.beta = args.use_vllm, args.beta
@@ -235,9 +236,8 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     def get_train_dataloader(self) -> DataLoader:
         """Empty batches that only count out the Trainer's steps. Which rows come next is up to the sampler."""
-        if isinstance(self.tasks.rows, Stream):
-            ticks: Any = _EndlessTicks()
-        else:
+        ticks: Any = _EndlessTicks()
+        if not isinstance(self.tasks.rows, Stream):
             rollouts = max(1, len(self.tasks.rows) // self.args.prompts_per_rollout)
             ticks = range(rollouts * self.args.steps_per_generation * self.args.num_iterations)
         return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
@@ -349,10 +349,6 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         if self.teacher:
             groups[:SHOWN_GROUPS] = map(self.teacher.with_disagreement, groups[:SHOWN_GROUPS])
         self.notify("on_rollouts", groups=groups)
-
-
-def _no_reward(**_: Any) -> None:
-    """TRL wants one, and we never call it."""
 
 
 class _EndlessTicks(IterableDataset):

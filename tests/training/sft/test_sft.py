@@ -8,7 +8,7 @@ from transformers import AutoProcessor
 from tests import tiny
 from tests.launching import launch, logged, write_held_out
 from vlm_grpo.cli import main
-from vlm_grpo.cli.flags import parse_flags
+from vlm_grpo.cli.trainers import parse_flags
 from vlm_grpo.data import worked_answer
 from vlm_grpo.data.prompts import DEFAULT_TEMPLATE
 from vlm_grpo.errors import TrainingError

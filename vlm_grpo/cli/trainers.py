@@ -1,6 +1,9 @@
-"""The command line of `train`, `sft` and `plan`, whose flags are the fields of dataclasses."""
+"""What `train`, `sft` and `plan` share: a command line made of dataclasses, and the start and end of a run."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from signal import SIGINT
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 from transformers import HfArgumentParser
@@ -11,6 +14,9 @@ from vlm_grpo.cli.recipes import read_recipes, suggestion, typed_flags
 from vlm_grpo.config.policy import RecipeFlag
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import add_flags, flags_of, mapping
+from vlm_grpo.report import REPORT_NAME
+from vlm_grpo.terminal import library_bars, tell
+from vlm_grpo.training.callbacks.stopping import Interrupted
 from vlm_grpo.training.inputs import completed
 from vlm_grpo.training.sft.config import VLMSFTConfig, with_validation_schedule
 
@@ -85,3 +91,22 @@ def _mapping(text: str) -> dict[str, Any]:
 
 def _mapping_or_file(text: str) -> dict[str, Any] | str:
     return _mapping(text) if text.startswith("{") else text
+
+
+def run_and_report(build: Callable[[], Any], save: Callable[[Any], None], args: Any) -> int:
+    """Build a trainer, train, save the model and say where it is. Returns the command's exit status."""
+    with library_bars(shown=args.process_index == 0):
+        trainer = build()
+    with library_bars(shown=False), trainer.checkpoints.locked():
+        with suppress(Interrupted):
+            trainer.train()
+        if signal := trainer.stopping.signal:
+            cause, step = "Ctrl-C" if signal == SIGINT else signal.name, trainer.state.global_step
+            summary = f"{cause} stopped the run at step {step}. To go on, add --resume_from_checkpoint auto."
+        else:
+            save(trainer)
+            summary = f"Model: {args.output_dir}"
+    if trainer.ranks.is_main:
+        tell(f"{summary}\nReport: {Path(args.output_dir).resolve() / REPORT_NAME}")
+    trainer.ranks.leave_at_exit()
+    return 128 + signal if signal else 0  # as a shell would, so that no script takes a stopped run for a finished one
