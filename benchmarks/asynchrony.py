@@ -65,6 +65,7 @@ def measure(model: str, mode: str, updates: int, stop_tokens: int) -> dict[str, 
     flags: dict[str, Any] = MODES[mode] | {
         "use_vllm": True,
         "max_steps": WARM_UP + updates + (0 if stock else COOL_DOWN),
+        "per_device_train_batch_size": 8,
         "max_completion_length": WORK.mean_length,
         "generation_kwargs": generation,
         "learning_rate": 1e-9,  # the lengths stay as they are

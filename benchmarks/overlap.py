@@ -23,11 +23,12 @@ STEPS, BLOCK = 24, 6
 class Alternate(TrainerCallback):
     """Gives the engine its own core, and turns overlap on and off in blocks, so both are timed in one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: VLMGRPOTrainer) -> None:
+        self.trainer = trainer
         self.rank_core, self.engine_core = sorted(os.sched_getaffinity(0))[:2]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        args.overlap_rollouts = bool(state.global_step // BLOCK % 2)
+        self.trainer.step.rollouts.lead = state.global_step // BLOCK % 2
         own = psutil.Process()
         for process in [own, *own.children(recursive=True)]:
             with suppress(psutil.Error, ProcessLookupError):
@@ -44,13 +45,17 @@ def main() -> None:
         args = VLMGRPOConfig(
             output,
             use_vllm=True,
+            overlap_rollouts=True,
             max_steps=STEPS,
+            per_device_train_batch_size=8,
+            learning_rate=1e-6,
             max_prompt_length=WORK.prompt_tokens,
             max_completion_length=WORK.mean_length,
             generation_kwargs={"stop_token_ids": []},  # so that every step has the same work
             save_strategy="no",
         )
-        trainer = VLMGRPOTrainer(model, by_length, args, one_row(model, WORK)[0], callbacks=[Alternate()])
+        trainer = VLMGRPOTrainer(model, by_length, args, one_row(model, WORK)[0])
+        trainer.add_callback(Alternate(trainer))
         trainer.train()
     # A block's first step changes over, and the run's last has no next rollout to start.
     steady = [line for line in trainer.state.log_history[: STEPS - 1] if (line["step"] - 1) % BLOCK]

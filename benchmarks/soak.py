@@ -63,6 +63,7 @@ def run(steps: int, max_staleness: int | None, folder: Path) -> tuple[Gauge, lis
         max_completion_length=16,
         learning_rate=1e-4,
         beta=0.04,
+        validation_size=0,
         save_steps=50,
         save_total_limit=1,
     )

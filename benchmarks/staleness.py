@@ -51,6 +51,7 @@ def learn(model: str, staleness: int, seed: int, learning_rate: float) -> str:
             num_generations_eval=8,  # sampled: the likeliest answer is right within a few updates
             eval_strategy="steps",
             eval_steps=2,
+            eval_on_start=False,
             save_strategy="no",
         )
         trainer = VLMGRPOTrainer(model, "text", args, pictures(128, 0), pictures(20, 1000), callbacks=[StopAtGoal()])

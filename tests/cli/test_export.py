@@ -117,6 +117,7 @@ def test_an_empty_folder_that_cannot_be_replaced_is_filled(adapter):
 
 def train(model, *more):
     usual = flags(model_name_or_path=model, dataset_name=write_rows(Path.cwd()), max_steps=2, max_completion_length=4)
+    usual += flags(per_device_train_batch_size=4, num_generations=4)
     return ["train", *usual, *flags(reward_funcs="tests.toy_rewards:varied", output_dir=Path("run").resolve()), *more]
 
 

@@ -8,7 +8,7 @@ import pytest
 import trl.trainer.grpo_trainer
 
 from tests import tiny
-from tests.engines.vllm.rig import engine_processes, needs_vllm
+from tests.engines.vllm.rig import SMALL_CACHE, engine_processes, needs_vllm
 from tests.launching import AS_INSTALLED, flags, free_port, launch, logged, write_held_out, write_rows
 from vlm_grpo.cli import main
 from vlm_grpo.engines.vllm.weights import PolicyWeights
@@ -42,6 +42,7 @@ class Job:
             "per_device_train_batch_size": 8,
             "max_completion_length": 8,
             "vllm_bucket_mb": 0.2,
+            "vllm_engine_kwargs": json.dumps(SMALL_CACHE),
         }
         return ["train", *flags(**settings | changes)]
 

@@ -89,7 +89,9 @@ def adapts_encoder(model: PreTrainedModel) -> bool:
     return any(layer not in decoder for layer, _ in active_layers(model).values())
 
 
-def why_merged(model: Any, float32_on_gpu: bool = False, model_impl: str = "vllm", videos: bool = False) -> str | None:
+def why_merged(
+    model: PreTrainedModel, float32_on_gpu: bool = False, model_impl: str = "vllm", videos: bool = False
+) -> str | None:
     """Why vLLM cannot apply this model's adapter itself, or None if it can. The model may be on the meta device."""
     layers, kind = list(active_layers(model).values()), model.config.model_type
     if not layers or any(

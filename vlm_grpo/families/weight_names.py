@@ -1,7 +1,6 @@
 """Where a vLLM engine must hold something other than the policy's tensor of the same name."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ SIGLIP = "model.vision_tower."
 
 @dataclass(frozen=True)
 class EngineView:
-    vision_config: dict[str, Any] = field(default_factory=dict)  # changes to the tower's config
+    vision_config: dict[str, int] = field(default_factory=dict)  # changes to the tower's config
     rows: dict[str, Tensor] = field(default_factory=dict)  # by a table's name, the rows that the engine gets
     transposed: tuple[str, ...] = ()  # how the names end of the tensors whose last two axes it wants swapped
     renamed: tuple[str, str] = ("", "")  # how some names begin in the policy, and how in the engine

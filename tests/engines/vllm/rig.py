@@ -23,6 +23,7 @@ from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.families import load_family
 from vlm_grpo.records import Sampling
 
+SMALL_CACHE = {"kv_cache_memory_bytes": 2**25}  # filling the usual one with zeros takes seconds
 needs_vllm = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="vLLM is not installed")
 
 
@@ -40,6 +41,7 @@ class Rig:
         self.model, self.version = model.eval(), 0
         self.bidirectional_images = False  # in the oracle; vLLM's CPU attention is always causal
         self.family = load_family(model.config, processor, max_pixels=max_pixels)
+        settings["engine_kwargs"] = SMALL_CACHE | settings.get("engine_kwargs", {})
         self.settings = VLLMSettings(**{"max_model_length": 512, "bucket_mb": 0.1, "log_dir": log_dir, **settings})
         self.fleet = Fleet(self.settings, Ranks())
         self.engine = Driver(VLLMEngine(self.fleet, self.family, model, lambda: self.version))

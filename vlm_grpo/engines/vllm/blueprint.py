@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from peft import PeftModel
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.engines.vllm.weights import PolicyWeights
@@ -19,11 +19,13 @@ class Blueprint:
     architecture: str
     tied: bool  # whether the head is the embedding
     dtype: str
-    vision: dict[str, Any] = field(default_factory=dict)  # changes to the vision encoder's config
+    vision: dict[str, int] = field(default_factory=dict)  # changes to the vision encoder's config
     lora: dict[str, Any] = field(default_factory=dict)  # arguments of vllm.LLM; none if there is no adapter to apply
 
     @classmethod
-    def of(cls, model: Any, family: Family, settings: VLLMSettings, quantization: object = None) -> "Blueprint":
+    def of(
+        cls, model: PreTrainedModel, family: Family, settings: VLLMSettings, quantization: object = None
+    ) -> "Blueprint":
         """Refuses a model that cannot be synced. `quantization` is the config that it is yet to be loaded with."""
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
             raise ConfigError("vLLM needs an adapter that merges into the weights. Use LoRA, or --use_vllm false.")
@@ -53,7 +55,7 @@ def _check_precision(quantization: object, settings: VLLMSettings, why_merged: s
         )
 
 
-def _lora(model: Any) -> dict[str, Any]:
+def _lora(model: PreTrainedModel) -> dict[str, Any]:
     layers = active_layers(model)
     rank = max(layer.r[name] for layer, name in layers.values())
     arguments = {"enable_lora": True, "max_lora_rank": min(size for size in VLLM_RANKS if size >= rank)}

@@ -32,8 +32,8 @@ def engine_environment(gpus: list[str], folder: Path) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
     # By default this cache follows TMPDIR, and would go with the engine's folder.
     defaults["TORCHINDUCTOR_CACHE_DIR"] = str(folder.parent / f"torchinductor_{os.getuid()}")
-    if not gpus:  # compiling takes minutes on a CPU, and vLLM's own cache size is most of the machine's memory
-        defaults |= {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    if not gpus:  # compiling takes minutes on a CPU
+        defaults |= {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     package_root = str(Path(vlm_grpo.__file__).parent.parent)
     fixed = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
@@ -89,6 +89,7 @@ def llm_arguments(settings: VLLMSettings, blueprint: Blueprint, on_gpu: bool) ->
         "gpu_memory_utilization": settings.memory_share,
         "enable_sleep_mode": settings.sleep and on_gpu,
         "enforce_eager": not on_gpu,
+        "kv_cache_memory_bytes": None if on_gpu else 2**30,  # on a CPU, vLLM would take most of the machine's memory
         "model_impl": settings.model_impl,
         "trust_remote_code": settings.trust_remote_code,
         "seed": settings.seed,

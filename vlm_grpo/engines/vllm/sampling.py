@@ -1,8 +1,10 @@
 """Our sampling settings as vLLM takes them, and its outputs as our completions."""
 
+from __future__ import annotations
+
 import math
 import random
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,8 +12,11 @@ from torch import Tensor
 from vlm_grpo.engines.vllm.messages import Request
 from vlm_grpo.records import Completion, Sampling, Turn
 
+if TYPE_CHECKING:
+    from vllm import CompletionOutput, RequestOutput, SamplingParams
 
-def sampling_params(request: Request, has_mask: bool) -> Any:
+
+def sampling_params(request: Request, has_mask: bool) -> SamplingParams:
     """An engine that returns sampling masks refuses a temperature of 0, so there greedy means top_k=1."""
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -37,7 +42,7 @@ def sampling_params(request: Request, has_mask: bool) -> Any:
     )
 
 
-def completions_of(output: Any, sampling: Sampling) -> list[Completion]:
+def completions_of(output: RequestOutput, sampling: Sampling) -> list[Completion]:
     completions = []
     for sampled in sorted(output.outputs, key=lambda sampled: sampled.index):
         ids = list(sampled.token_ids)
@@ -49,7 +54,7 @@ def completions_of(output: Any, sampling: Sampling) -> list[Completion]:
     return completions if sampling.temperature else completions * sampling.n
 
 
-def _support_ids(sampled: Any) -> Tensor:
+def _support_ids(sampled: CompletionOutput) -> Tensor:
     """[C, K]: the sampling mask, or without one the top log-probs' tokens that the filters left a chance."""
     if sampled.sampling_mask is not None:
         rows = sampled.sampling_mask.token_ids
