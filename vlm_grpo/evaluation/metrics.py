@@ -15,7 +15,7 @@ from vlm_grpo.records import ScoredGroup
 from vlm_grpo.rewards import answer_classes, find_answer
 from vlm_grpo.rewards.attempts import split_attempts
 from vlm_grpo.rewards.golds import gold_columns
-from vlm_grpo.runlog.samples import asked
+from vlm_grpo.runlog.samples import Redact, asked
 from vlm_grpo.tools.metrics import Counts, episode_counts, tool_metrics
 
 
@@ -50,14 +50,14 @@ class RowResult:
     videos: tuple[bytes, ...]
 
     @staticmethod
-    def of(group: MarkedGroup) -> "RowResult":
+    def of(group: MarkedGroup, redact: Redact) -> "RowResult":
         example, completions = group.example, group.completions
         texts = [text for text, mark in zip(group.texts, group.marks, strict=True) if not mark.failed]
-        origin, question, gold = asked(group)
+        origin, question, gold = asked(group, redact)
         return RowResult(
             index=example.index,
             asked=(origin, question[:300], gold and gold[:300]),
-            outcome=Outcome.of(group.marks, group.texts),
+            outcome=Outcome.of(group.marks, group.texts, redact),
             right=[bool(mark.right) for mark in group.marks if not mark.failed],
             classes=answer_classes(texts, example) if len(texts) > 1 else [None] * len(texts),
             values={

@@ -1,6 +1,6 @@
 """How a row came out: strictly, as the reward grades it, and with answers in prose read too. This needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     answer: str  # of one that agrees with `solved`; with none found, the end of its text
 
     @staticmethod
-    def of(marks: Sequence[Mark], texts: Sequence[str]) -> "Outcome | None":
+    def of(marks: Sequence[Mark], texts: Sequence[str], redact: Callable[[str], str] = str) -> "Outcome | None":
         """None if no completion is graded. One that a grader passes over is wrong, or being unreadable would pay."""
         if all(mark.accuracy is None for mark in marks):
             return None
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
             prose_accuracy=fmean(mark.prose_accuracy or 0.0 for mark in marks),
             unanswered=fmean(mark.answer is None and (mark.accuracy or 0) <= 0 for mark in marks),
             solved=solved,
-            answer=(marks[shown].answer or texts[shown][-ANSWER_CHARACTERS:])[:ANSWER_CHARACTERS],
+            answer=(redact(marks[shown].answer or "") or redact(texts[shown])[-ANSWER_CHARACTERS:])[:ANSWER_CHARACTERS],
         )
 
 

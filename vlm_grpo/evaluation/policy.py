@@ -19,6 +19,7 @@ from vlm_grpo.families import Family
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Example, Prompt, Sampling
 from vlm_grpo.rewards import Scorer
+from vlm_grpo.runlog.samples import Redact
 from vlm_grpo.tools import Toolbox, ToolFlags
 
 DECODING_THREADS = 4
@@ -31,6 +32,7 @@ class Answerer:
     sampling: Sampling  # a set has its own n, temperature and top-p
     ranks: Ranks
     batch_prompts: int  # on each rank
+    redact: Redact = lambda text: text  # for the rows' questions and answers
 
     def answer(
         self,
@@ -63,7 +65,7 @@ class Answerer:
                     texts = family.decode(rollouts)
                     scored = scorer.score(rollouts, texts, family.box_convention, sampling.max_tokens, **hooks)
                     if groups := [MarkedGroup.of(group, scorer.accuracy_name) for group in scored]:
-                        rows += map(RowResult.of, groups)
+                        rows += [RowResult.of(group, self.redact) for group in groups]
                         on_groups(groups)
                 del prompts, rollouts, scored, groups  # or their images would be held while the next are decoded
         return sorted(ranks.concat(rows), key=lambda row: row.index)

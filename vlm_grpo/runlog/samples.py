@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,8 @@ from vlm_grpo.terminal import shorten
 
 Record = dict[str, Any]
 """JSON, with the fields that docs/formats.md lists. The page's scripts read it as it is."""
+Redact = Callable[[Any], Any]
+"""Takes credentials out of a text or a dict. It comes before `shorten`, which could leave part of one."""
 
 MAX_IMAGES, MAX_CLIPS, STRIP_FRAMES = 8, 4, 8
 IMAGE_SIDE, SMALL_SIDE = 448, 224  # the second is for frames and tools' images
@@ -25,12 +28,12 @@ MAX_CHARACTERS, RESULT_CHARACTERS = 16_000, 2000
 DISPUTED_TOKENS, CONTEXT_CHARACTERS = 6, 30
 
 
-def asked(group: ScoredGroup) -> tuple[str, str, str | None]:
+def asked(group: ScoredGroup, redact: Redact) -> tuple[str, str, str | None]:
     """The row's origin, its question and its reference answer."""
     example = group.example
     parts = example.problem or question_text({"prompt": example.prompt}), group.prompt.observation
-    gold = None if example.solution is None else shorten(str(example.solution), MAX_CHARACTERS)
-    return example.origin, shorten("\n".join(filter(None, parts)), MAX_CHARACTERS), gold
+    gold = None if example.solution is None else shorten(redact(str(example.solution)), MAX_CHARACTERS)
+    return example.origin, shorten(redact("\n".join(filter(None, parts))), MAX_CHARACTERS), gold
 
 
 def calls_with_images(turn: Turn) -> list[tuple[ToolCall, list[Media]]]:
@@ -38,8 +41,8 @@ def calls_with_images(turn: Turn) -> list[tuple[ToolCall, list[Media]]]:
     return [(call, list(islice(media, call.images))) for call in turn.calls]
 
 
-def sample_group(group: ScoredGroup) -> Record:
-    prompt, (origin, question, gold) = group.prompt, asked(group)
+def sample_group(group: ScoredGroup, redact: Redact = lambda text: text) -> Record:
+    prompt, (origin, question, gold) = group.prompt, asked(group, redact)
     tool_images = sum(len(completion.media) for completion in group.completions)
     side = min(SMALL_SIDE, math.isqrt(TOOL_PIXELS // max(tool_images, 1)))
     return {
@@ -51,15 +54,15 @@ def sample_group(group: ScoredGroup) -> Record:
         "image_count": len(prompt.media),
         "clips": [_clip(clip) for clip in prompt.clips[:MAX_CLIPS]],
         "clip_count": len(prompt.clips),
-        "completions": [_completion(group, index, side) for index in range(len(group.texts))],
+        "completions": [_completion(group, index, side, redact) for index in range(len(group.texts))],
     }
 
 
-def _completion(group: ScoredGroup, index: int, side: int) -> Record:
+def _completion(group: ScoredGroup, index: int, side: int, redact: Redact) -> Record:
     completion, answer = group.completions[index], find_answer(group.texts[index])
     return {
-        "text": shorten(group.texts[index], MAX_CHARACTERS),  # of an episode, the last turn
-        "answer": answer and shorten(answer, 240),
+        "text": shorten(redact(group.texts[index]), MAX_CHARACTERS),  # of an episode, the last turn
+        "answer": answer and shorten(redact(answer), 240),
         "right": group.right[index],
         "rewards": {name: finite(values[index]) for name, values in group.rewards.items()},
         "total": finite(group.totals[index]),
@@ -67,28 +70,29 @@ def _completion(group: ScoredGroup, index: int, side: int) -> Record:
         "tokens": len(completion.ids),
         "tool_tokens": completion.loss_mask.count(0),  # those of `tokens` that the model did not write
         "truncated": bool(completion.truncated),
-        "turns": _turns(completion, group.prompt, side) if completion.ending else [],
+        "turns": _turns(completion, group.prompt, side, redact) if completion.ending else [],
         "ending": completion.ending,
-        "disputed": _disputed(group.disagreement[index]) if group.disagreement else [],
+        "disputed": _disputed(group.disagreement[index], redact) if group.disagreement else [],
     }
 
 
-def _turns(episode: Completion, prompt: Prompt, side: int) -> list[Record]:
+def _turns(episode: Completion, prompt: Prompt, side: int, redact: Redact) -> list[Record]:
     """What the model wrote in each turn, and what came back. An environment's opening has no text and no tool."""
 
     def result(text: str, media: list[Media], call: ToolCall | None = None) -> Record:
+        arguments = json.dumps(redact(call.arguments), ensure_ascii=False, default=str) if call else ""
         return {
-            "tool": call and shorten(call.name, 200),
-            "arguments": shorten(json.dumps(call.arguments, ensure_ascii=False, default=str), 400) if call else "",
+            "tool": call and shorten(redact(call.name), 200),
+            "arguments": shorten(arguments, 400),
             "failed": bool(call and call.failed),
-            "text": shorten(text, RESULT_CHARACTERS),
+            "text": shorten(redact(text), RESULT_CHARACTERS),
             "images": [_tool_image(each, prompt, side) for each in media],
         }
 
     def sampled(turn: Turn) -> Record:
         if not turn.ids and turn.reply:
             return {"text": None, "results": [result(turn.text, turn.reply.media)]}
-        text = shorten(turn.text, max(RESULT_CHARACTERS, MAX_CHARACTERS // len(episode.turns)))
+        text = shorten(redact(turn.text), max(RESULT_CHARACTERS, MAX_CHARACTERS // len(episode.turns)))
         return {"text": text, "results": [result(call.result, media, call) for call, media in calls_with_images(turn)]}
 
     return [sampled(turn) for turn in episode.turns]
@@ -103,8 +107,10 @@ def _tool_image(media: Media, prompt: Prompt, side: int) -> Record:
     return {"thumbnail": jpeg, "source": crop.source, "box": [round(edge / whole, 4) for edge, whole in edges]}
 
 
-def _disputed(pieces: list[tuple[str, float]]) -> list[tuple[str, str, float]]:
+def _disputed(pieces: list[tuple[str, float]], redact: Redact) -> list[tuple[str, str, float]]:
     """The tokens that the teacher finds least likely beside the student, the worst first, each after its context."""
+    if redact(whole := "".join(text for text, _ in pieces)) != whole:
+        return []
     gaps = sorted((gap, at) for at, (_, gap) in enumerate(pieces) if -math.inf < gap <= -0.05)
     return [
         ("".join(text for text, _ in pieces[:at])[-CONTEXT_CHARACTERS:], pieces[at][0], round(gap, 2))

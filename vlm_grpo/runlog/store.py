@@ -6,9 +6,8 @@ import zlib
 from pathlib import Path
 
 from vlm_grpo.atomic import written_whole
-from vlm_grpo.records import ScoredGroup
 from vlm_grpo.runlog.events import check_version, encode
-from vlm_grpo.runlog.samples import Record, sample_group
+from vlm_grpo.runlog.samples import Record
 
 VERSION = 3
 FOLDER_NAME = "run_samples"
@@ -61,11 +60,11 @@ class SampleStore:
             if stale not in self.sizes.get(series, {}):
                 path.unlink()
 
-    def add(self, step: int, name: str | None, groups: list[ScoredGroup], rows: int | None) -> None:
+    def add(self, step: int, name: str | None, groups: list[Record], rows: int | None) -> None:
         """`name` is a validation set's. It can be any text at all, so the file's name holds its checksum."""
         series = "train" if name is None else f"validation-{zlib.crc32(encode(name)):08x}"
-        snapshot = {"version": VERSION, "step": step, "validation_set": name, "rows": rows}
-        self._write(series, step, encode(snapshot | {"groups": [sample_group(group) for group in groups]}))
+        snapshot = {"version": VERSION, "step": step, "validation_set": name, "rows": rows, "groups": groups}
+        self._write(series, step, encode(snapshot))
         for each in self.sizes:
             self._thin(each)
 

@@ -10,6 +10,7 @@ from typing import Any
 from vlm_grpo.atomic import written_whole
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.runlog.events import HEADER, LOG_NAME, Event, Kind, encode, finite, has_run, read_events
+from vlm_grpo.runlog.samples import Redact, sample_group
 from vlm_grpo.runlog.settings import package_versions, shareable
 from vlm_grpo.runlog.store import SampleStore
 
@@ -19,8 +20,10 @@ logger = logging.getLogger(__name__)
 class RunLog:
     """The log of a run that starts at `step`: 0 for a new one, else from `checkpoint`. One process writes it."""
 
-    def __init__(self, folder: str | Path, step: int = 0, checkpoint: str | Path | None = None) -> None:
-        self.folder = Path(folder).resolve()
+    def __init__(
+        self, folder: str | Path, step: int = 0, checkpoint: Path | None = None, redact: Redact = lambda text: text
+    ) -> None:
+        self.folder, self._redact = Path(folder).resolve(), redact
         self.folder.mkdir(parents=True, exist_ok=True)
         source = self._earlier_run(checkpoint) if step else None
         earlier = [] if source is None else read_events(source)
@@ -55,7 +58,7 @@ class RunLog:
         """Keep `groups`, which are a sample of `rows` rows."""
         if groups:
             with self._surviving_a_full_disk():
-                self._samples.add(step, validation_set, groups, rows)
+                self._samples.add(step, validation_set, [sample_group(it, self._redact) for it in groups], rows)
 
     def rows(self, step: int, name: str, outcomes: Sequence[object], asked: Sequence[object]) -> None:
         self._append("rows", step, {"set": name, "rows": outcomes} | ({} if name in self._asked else {"asked": asked}))

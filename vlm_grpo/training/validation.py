@@ -8,6 +8,7 @@ from math import isnan, nan
 from statistics import fmean
 
 from transformers import TrainerCallback, TrainerState
+from trl.trainer.utils import redact_secrets
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.errors import ConfigError, VLMGRPOError
@@ -19,6 +20,7 @@ from vlm_grpo.evaluation.sets import ValidationSet
 from vlm_grpo.evaluation.verdict import Verdict
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.runlog.events import read_events, validated_rows
+from vlm_grpo.runlog.samples import Redact
 from vlm_grpo.terminal import printable
 from vlm_grpo.training.callbacks.stopping import StoppingCallback
 
@@ -33,6 +35,7 @@ class Validator(Answerer, TrainerCallback):
     has_changed: Callable[[], bool]  # whether a resume has changed what validation measures
     stopping: StoppingCallback
     notify: Callable[..., None]
+    redact: Redact = redact_secrets  # the rows go to the run log
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by set, on every rank, once the run has ended
     _first: dict[ValidationSet, tuple[ConstantAnswer, list[RowResult]]] = field(default_factory=dict)  # this process's
 

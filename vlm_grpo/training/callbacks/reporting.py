@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, Trai
 from transformers.integrations import WandbCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import CallbackHandler
+from trl.trainer.utils import redact_secrets
 
 from vlm_grpo.checkpoints.digests import code_setting
 from vlm_grpo.config.grpo import VLMGRPOConfig
@@ -62,7 +63,7 @@ class ReportingCallback(TrainerCallback):
             return
         facts = self._facts()
         print(printable(summary(args, state, facts, model)), file=sys.stderr, flush=True)
-        self._log = RunLog(args.output_dir, state.global_step, facts.checkpoint)
+        self._log = RunLog(args.output_dir, state.global_step, facts.checkpoint, redact_secrets)
         self._log.start(state.global_step, state.max_steps, _config(args, facts, model))
         hooks = {facts.given.get(code_setting(name, "hook")) for name in ("advantage_func", "loss_func")}
         built_in = {hook.__name__ for table in (ADVANTAGES, LOSSES) for hook in table.values()}
@@ -104,7 +105,8 @@ class ReportingCallback(TrainerCallback):
 
     def on_failure(self, _: object, state: TrainerState, *__: object, error: Exception) -> None:
         if self._log:
-            self._log.warning(state.global_step, "error", "The run ended with an error.", shareable(f"{error}"[:2000]))
+            cause = shareable(redact_secrets(str(error)))[:2000]
+            self._log.warning(state.global_step, "error", "The run ended with an error.", cause)
             self.on_train_end(_, state)
 
     def on_validation_samples(

@@ -6,6 +6,7 @@ import math
 
 from PIL import Image
 from transformers import TrainerCallback, TrainerState
+from trl.trainer.utils import redact_secrets
 
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.runlog.samples import Record, sample_group
@@ -41,7 +42,7 @@ def _log_table(key: str, step: int, groups: list[ScoredGroup]) -> None:
         return [wandb.Image(image, file_type="jpg") for image in images] or None
 
     rows = []
-    for group in map(sample_group, groups):
+    for group in (sample_group(each, redact_secrets) for each in groups):
         prompt = {"step": step, "row": group["origin"], "images": pictures(group["thumbnails"])}
         prompt |= {"question": group["question"], "gold": group["gold"]}
         if group["clips"]:
