@@ -16,7 +16,8 @@ from PIL import Image
 
 from benchmarks.memory import peak_megabytes
 from data_tools.prepare import whole_number
-from vlm_grpo.data.video import VideoSampling, open_video
+from vlm_grpo.data.layouts.refs import read_video_ref
+from vlm_grpo.data.video import Video, VideoSampling
 
 FPS, FRAMES, SAMPLED_SIZE = 30, 16, (448, 252)
 CASES = [(30, 10), (60, 30), (250, 60), (250, 10)]  # frames per keyframe, and the shorter clip's seconds
@@ -74,7 +75,8 @@ def repeated(group: Path, path: Path, frames: int) -> Path:
 
 
 def sample(path: Path) -> None:
-    assert len(open_video(path, VideoSampling(max_frames=FRAMES)).sample(SAMPLED_SIZE)) == FRAMES
+    video = Video(read_video_ref(path), VideoSampling(max_frames=FRAMES), origin=path.name)
+    assert len(video.sample(SAMPLED_SIZE)) == FRAMES
 
 
 def decode_all(path: Path) -> None:

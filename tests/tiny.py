@@ -6,7 +6,8 @@ import transformers as tf
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
-from vlm_grpo.data.video import VideoSampling, open_video
+from tests.data.clips import open_video
+from vlm_grpo.data.video import VideoSampling
 from vlm_grpo.records import Example
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "text"]

@@ -5,7 +5,15 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from vlm_grpo.data.layouts.refs import read_video_ref
+from vlm_grpo.data.video import Video, VideoSampling
+
 BITS = 12
+
+
+def open_video(source, sampling=None, origin="Row 0"):
+    """From a path, a file's bytes, or a list of frames as paths or Pillow images."""
+    return Video(read_video_ref(source), sampling or VideoSampling(), origin)
 
 
 def numbered(number, size=(96, 32)):

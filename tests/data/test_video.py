@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.data.clips import clip, number_of, numbered
-from vlm_grpo.data.video import VideoSampling, file, open_video, track
+from tests.data.clips import clip, number_of, numbered, open_video
+from vlm_grpo.data.video import VideoSampling, file, track
 from vlm_grpo.errors import ConfigError, DataError
 
 OPEN_GOP = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}

@@ -10,7 +10,8 @@ from transformers.video_utils import VideoMetadata
 
 from data_tools.first_color import write_video
 from tests import tiny
-from vlm_grpo.data.video import Video, VideoSampling, open_video
+from tests.data.clips import open_video
+from vlm_grpo.data.video import Video, VideoSampling
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import check_takes_video, family_from_pretrained, load_family
 from vlm_grpo.planning.lengths import longest_prompts

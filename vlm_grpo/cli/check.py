@@ -4,11 +4,10 @@ With a model, its processor shows and measures the prompts. No weights are loade
 """
 
 import json
-import statistics
-import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median_high
 from typing import Any
 
 from vlm_grpo.cli.audit import Audit, leaks
@@ -22,7 +21,7 @@ from vlm_grpo.errors import ConfigError
 from vlm_grpo.flags import flag, flags_of
 from vlm_grpo.records import Example, Prompt
 from vlm_grpo.rewards import RewardFlags, Scorer, resolve_reward
-from vlm_grpo.terminal import printable, show
+from vlm_grpo.terminal import counted, shorten, show, tell
 from vlm_grpo.tools import OfferFlags, Toolbox
 from vlm_grpo.tools.loading import OFF
 
@@ -37,17 +36,22 @@ class CheckFlags(RewardFlags, OfferFlags, LimitFlags, PromptFlags, SourceFlags, 
 
 
 def main(argv: list[str]) -> int:
-    args = _parse(argv)
+    args, typed = parse_command(CheckFlags, "vlm-grpo check", __doc__, argv, "%(prog)s --dataset_name X [flags]")
+    given = [name for name in (*args.prompt_limits, "tools", "environment") if name in typed]
+    if given and not args.model_name_or_path and not args.config:
+        raise ConfigError(f"--{given[0]} concerns a model's prompts. Pass --model_name_or_path too.")
     if not args.tasks:
         return _check(args)
+    if args.dataset_name:
+        raise ConfigError("The recipe has tasks, and each has its own data. Drop the other dataset_name.")
     statuses = [_check(for_task(args, task), f"== Task {task['name']} ==") for task in args.tasks]
     return max(*statuses, _check(args, "== The recipe's own validation sets ==") if args.eval_dataset_name else 0)
 
 
 def _check(args: CheckFlags, heading: str = "") -> int:
-    tell = (lambda text: print(printable(text), file=sys.stderr)) if args.rows else show
+    say = tell if args.rows else show
     if heading:
-        tell(heading)
+        say(heading)
     data, style, scorer = flags_of(DataArguments, args), args.prompt_style, _scorer(args)
     sets = {TRAINING: scan_train_set(data, warn=False)} if args.dataset_name or not args.tasks else {}
     sets |= {f"validation set {name}": rows for name, rows in scan_eval_sets(data, warn=False).items()}
@@ -59,7 +63,7 @@ def _check(args: CheckFlags, heading: str = "") -> int:
             if args.rows and audit.name == TRAINING and not show(_as_json(example)):
                 return 141  # as after SIGPIPE: `| head` has had enough
     report, faults = _report(audits, data.skip_bad_rows)
-    tell(report)
+    say(report)
     return 1 if faults else 0
 
 
@@ -67,16 +71,6 @@ def _as_json(example: Example) -> str:
     row = {"problem": example.problem, "solution": example.solution, "images": [it.size for it in example.images]}
     videos = [{"size": it.size, "seconds": it.duration, "times": it.times()} for it in example.videos]
     return json.dumps(row | ({"videos": videos} if videos else {}) | {"prompt": prompt_text(example)})
-
-
-def _parse(argv: list[str]) -> CheckFlags:
-    args, typed = parse_command(CheckFlags, "vlm-grpo check", __doc__, argv, "%(prog)s --dataset_name X [flags]")
-    given = [name for name in (*args.prompt_limits, "tools", "environment") if name in typed]
-    if given and not args.model_name_or_path and not args.config:
-        raise ConfigError(f"--{given[0]} concerns a model's prompts. Pass --model_name_or_path too.")
-    if args.tasks and args.dataset_name:
-        raise ConfigError("The recipe has tasks, and each has its own data. Drop the other dataset_name.")
-    return args
 
 
 def _scorer(args: CheckFlags) -> Scorer | None:
@@ -100,7 +94,8 @@ def _encoder(args: CheckFlags) -> Callable[[Example], Prompt]:
 def _report(audits: list[Audit], skip_bad_rows: bool) -> tuple[str, int]:
     lines, faults = [], 0
     for audit in audits:
-        lines += [f"{audit.name[0].upper()}{audit.name[1:]}: {_rows(audit.rows)}", *_columns(audit), *_summary(audit)]
+        lines.append(f"{audit.name[0].upper()}{audit.name[1:]}: {counted(audit.rows, 'row')}")
+        lines += _columns(audit) + _summary(audit)
         lines += _first_prompt(audit) if audit is audits[0] else []
     warnings = list(dict.fromkeys(each for audit in audits for each in audit.warnings))
     lines += _section("Warnings; training goes on in spite of them", warnings)
@@ -114,7 +109,7 @@ def _report(audits: list[Audit], skip_bad_rows: bool) -> tuple[str, int]:
         leaked = leaks(audits[0], audit)
         lines += _section(f"Training rows that also occur in {audit.name}; remove them from one of the two", leaked)
         faults += len(leaked)
-    verdict = f"{faults:,} fault{'s' * (faults > 1)} found." if faults else "No faults found."
+    verdict = f"{counted(faults, 'fault')} found." if faults else "No faults found."
     verdict += f" Read the warning{'s' * (len(warnings) > 1)} above." * bool(warnings)
     return "\n".join([*lines, verdict]), faults
 
@@ -125,49 +120,38 @@ def _columns(audit: Audit) -> list[str]:
     for file, roles in audit.roles.items():
         table = "".join(f"\n    {role + ':':<18}{', '.join(columns):.500}" for role, columns in roles.items())
         alike.setdefault(table, []).append(file)
-    return [
-        f"  Columns of {file}{f' and {len(more):,} more' * bool(more)}:{table}"
-        for table, (file, *more) in alike.items()
-    ]
+    names = (f"{file} and {len(more):,} more" if more else file for file, *more in alike.values())
+    return [f"  Columns of {name}:{table}" for name, table in zip(names, alike, strict=True)]
 
 
 def _summary(audit: Audit) -> list[str]:
     lines = [f"  Images per row: {_tally(audit.image_counts)}"] if audit.image_counts else []
     lines += [f"  Videos per row: {_tally(audit.video_counts)}"] if any(audit.video_counts) else []
-    lines += [f"  {title}: {_spread(values)}" for title, values in audit.measures.items() if values]
-    lines += [f"  {title}: {_rows(count)}" for title, count in audit.kinds.items() if count]
+    for title, values in audit.measures.items():
+        if values:
+            lines.append(f"  {title}: least {min(values):,}, median {median_high(values):,}, most {max(values):,}")
+    lines += [f"  {title}: {counted(count, 'row')}" for title, count in audit.kinds.items() if count]
     lines += [f"  {line}" for line in audit.review.summary()]
     for gold, count in audit.golds.most_common(1):
         share = count / audit.golds.total()
         lines.append(f"  Commonest answer: {gold!r:.80}, {share:.1%} of the rows. Always giving it would score that.")
     for column, rows in audit.left_out.items():
-        lines.append(
-            f"  Note: in {_rows(rows)}, the prompt leaves out `{column}`. If the model needs it, put "
-            f"{{column:{column}}} in --question_template."
-        )
+        remedy = f"If the model needs it, put {{column:{column}}} in --question_template."
+        lines.append(f"  Note: in {counted(rows, 'row')}, the prompt leaves out `{column}`. {remedy}")
     return lines
 
 
 def _tally(rows: dict[int, int]) -> str:
-    return ", ".join(f"{count} in {_rows(rows[count])}" for count in sorted(rows))
-
-
-def _spread(values: Sequence[float]) -> str:
-    return f"least {min(values):,}, median {statistics.median_high(values):,}, most {max(values):,}"
+    return ", ".join(f"{count} in {counted(rows[count], 'row')}" for count in sorted(rows))
 
 
 def _first_prompt(audit: Audit) -> list[str]:
     if not audit.first_prompt:
         return []
     origin, text = audit.first_prompt
-    if len(text) > SHOWN_CHARACTERS:
-        text = f"{text[: SHOWN_CHARACTERS // 2]}\n[...]\n{text[-SHOWN_CHARACTERS // 2 :]}"
+    quoted = textwrap.indent(shorten(text, SHOWN_CHARACTERS).rstrip("\n"), "    | ", lambda _: True)
     how = "as the model sees it" if audit.encode else "before a model's chat template"
-    return [f"  The prompt of {origin}, {how}:", textwrap.indent(text.rstrip("\n"), "    | ", lambda _: True)]
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return [f"  The prompt of {origin}, {how}:", quoted]
 
 
 def _section(title: str, messages: list[str]) -> list[str]:

@@ -5,7 +5,6 @@ It prints {"id": ..., "reward": number or null} for each row, in order, and a su
 
 import json
 import logging
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +27,7 @@ from vlm_grpo.rewards.attempts import question_text
 from vlm_grpo.rewards.functions import AnswerReward
 from vlm_grpo.rewards.judge.reward import JudgeReward
 from vlm_grpo.rewards.registry import REWARDS
-from vlm_grpo.terminal import printable, show
+from vlm_grpo.terminal import printable, show, tell
 
 OWN_COLUMNS = ("completion", "completion_ids", "solution", "prompt", "problem", "question", "grader", "rubric")
 QUESTIONS = [name for tier in names.PROBLEM for name in tier if name != "text"]  # that may as well be the model's
@@ -47,7 +46,14 @@ class ScoreFlags(RewardFlags, RecipeFlag):
 
 
 def main(argv: list[str]) -> int:
-    args = _parse(argv)
+    args, typed = parse_command(ScoreFlags, "vlm-grpo score", __doc__, argv)
+    if args.tasks:
+        raise ConfigError("The recipe's tasks each have their own rewards. Drop --config, and pass one as --reward.")
+    if args.reward:
+        args.reward_funcs, args.accuracy_reward = [args.reward], None
+        args.judge_url = args.judge_url if args.reward == "judge" or "judge_url" in typed else None  # a recipe's
+    if not args.reward_funcs:
+        raise ConfigError("No reward was given. Pass --reward, for instance `--reward accuracy`.")
     scorer = Scorer(args.reward_funcs, flags=args)
     scorer = scorer.accuracy_only() if len(scorer.funcs) > 1 else scorer
     if scorer.flags.judge_url and args.judge_images:
@@ -65,20 +71,8 @@ def main(argv: list[str]) -> int:
     rewards = scorer.score_rows(list(map(_keywords, rows)), origins, None, args.max_completion_length, **hooks)[name]
     lines = [{"id": row.get("id", at), "reward": rewards[at]} for at, row in enumerate(rows)]
     show("\n".join(json.dumps(line, default=str) for line in lines))
-    print(_summary(name, rewards, metrics, extras.get("grader", [])), file=sys.stderr)
+    tell(_summary(name, rewards, metrics, extras.get("grader", [])))
     return 0
-
-
-def _parse(argv: list[str]) -> ScoreFlags:
-    args, typed = parse_command(ScoreFlags, "vlm-grpo score", __doc__, argv)
-    if args.tasks:
-        raise ConfigError("The recipe's tasks each have their own rewards. Drop --config, and pass one as --reward.")
-    if args.reward:
-        args.reward_funcs, args.accuracy_reward = [args.reward], None
-        args.judge_url = args.judge_url if args.reward == "judge" or "judge_url" in typed else None  # a recipe's
-    if not args.reward_funcs:
-        raise ConfigError("No reward was given. Pass --reward, for instance `--reward accuracy`.")
-    return args
 
 
 def _read_rows(file: str, encoding: str | None) -> tuple[list[dict[str, Any]], list[str]]:

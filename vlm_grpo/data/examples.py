@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from datasets import Video as VideoFeature
 
 from vlm_grpo.data.images import open_images
 from vlm_grpo.data.layouts.answers import choice_golds, read_gold
-from vlm_grpo.data.layouts.chat import as_turns, read_turn, unmarked
+from vlm_grpo.data.layouts.chat import as_turns, parts_of, read_turn, unmarked
 from vlm_grpo.data.layouts.choice_golds import SURVEYED_ROWS, GoldFormat
 from vlm_grpo.data.layouts.columns import ColumnFlags, columns_found, filled, find_roles
 from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
@@ -57,9 +58,8 @@ class Examples:
     @cached_property
     def _layout(self) -> Layout:
         """Rows that `load_rows` has not read may give their golds as indices."""
-        columns = tuple(self.column_names)
-        roles = find_roles(columns, ColumnFlags())
-        if ORIGIN in columns or not (roles.options or roles.option_series):
+        roles = find_roles(tuple(self.column_names), ColumnFlags())
+        if ORIGIN in self.column_names or not (roles.options or roles.option_series):
             return IN_MEMORY
         golds = choice_golds((self.dataset[index] for index in range(len(self))[:SURVEYED_ROWS]), ColumnFlags())
         return replace(IN_MEMORY, gold_format=GoldFormat.surveyed(golds))
@@ -97,7 +97,7 @@ class Examples:
         if name == "solution" and not (_is_plain(self.dataset) and is_canonical(self.column_names)):
             return [self._layout.read(self.dataset[index]).solution for index in range(len(self))]
         if name not in self.column_names:
-            raise DataError(f"The data has no column {name}. {columns_found(tuple(self.column_names))}")
+            raise DataError(f"The data has no column {name}. {columns_found(self.column_names)}")
         if _is_plain(self.dataset):
             return self.dataset.select_columns([name])[:][name]
         return [self.dataset[index].get(name) for index in range(len(self))]
@@ -113,7 +113,7 @@ def _read_example(values: dict[str, Any], index: int, style: PromptStyle, layout
     with blamed_on(origin):
         row = layout.read(values)
         if not (row.problem or row.prompt or row.images or row.videos):
-            raise DataError(f"there is no question. Give a `prompt` or a `problem`. {columns_found(tuple(values))}")
+            raise DataError(f"there is no question. Give a `prompt` or a `problem`. {columns_found(values)}")
     with blamed_on(origin := origin + _file_names(row.images + row.videos)):
         check_limits(row)
         prompt = build_prompt(row, style)
@@ -136,14 +136,10 @@ def _reward_columns(values: dict[str, Any], row: Row) -> dict[str, Any]:
 
 def _episode(row: Row, origin: str) -> list[Message]:
     """The recorded turns, with each image in its part."""
-    images = iter(open_images(row.tool_images, origin))
-
-    def filled_in(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [part | {"image": next(images)} if part["type"] == "image" else part for part in parts]
-
-    return [
-        turn | {"content": filled_in(turn["content"])} if turn["role"] == "tool" else turn for turn in row.tool_turns
-    ]
+    turns = deepcopy(row.tool_turns)
+    for part, image in zip(parts_of(turns, "image"), open_images(row.tool_images, origin), strict=True):
+        part["image"] = image
+    return turns
 
 
 def worked_answer(example: Example) -> str | None:

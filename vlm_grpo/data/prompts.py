@@ -13,11 +13,12 @@ from vlm_grpo.data.rows import Row
 from vlm_grpo.data.video_sampling import VideoSampling
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import HARMLESS, RESCORES, SCREENS, at_least, flag
-from vlm_grpo.markers import ANSWER, THINK
+from vlm_grpo.markers import ANSWER, THINK, text_of
 from vlm_grpo.records import Example, Message
 
 SLOT = "{question}"
 COLUMN_SLOT = re.compile(r"\{column:([^{}]+)\}")
+OPTION_SLOTS = ("choices", "options")
 DEFAULT_TEMPLATE = SLOT + "\nReason first, then answer, as <think>reasoning</think><answer>final answer</answer>."
 
 
@@ -32,17 +33,13 @@ class PromptStyle:
     show_context: bool = True
 
     def __post_init__(self) -> None:
-        template = self.question_template
-        if template and template.count(SLOT) != 1:
-            raise ConfigError(
-                f"question_template must contain {SLOT} once, where the question goes, but {template!r:.200} has it "
-                f"{template.count(SLOT)} times. Other braces need no escaping."
-            )
-        if MARKER in (template or "") + (self.system_prompt or ""):
-            raise ConfigError(
-                f"Take {MARKER} out of question_template and system_prompt: images go first, or where a row's own "
-                "markers put them."
-            )
+        if (template := self.question_template) and template.count(SLOT) != 1:
+            raise ConfigError(f"question_template must contain {SLOT} once, where the question goes: {template!r:.200}")
+        self.refuse_marker(MARKER)
+
+    def refuse_marker(self, marker: str) -> None:
+        if marker in (self.question_template or "") + (self.system_prompt or ""):
+            raise ConfigError(f"Take {marker} out of question_template and system_prompt: only a row can place it.")
 
 
 @dataclass(kw_only=True)
@@ -59,16 +56,12 @@ class PromptFlags:
     show_options: bool = flag(True, "List a multiple-choice row's options after its question.", on_resume=RESCORES)
     show_context: bool = flag(True, "Put a row's hint, context or passage before its question.", on_resume=RESCORES)
     video_fps: float = flag(VideoSampling.fps, "Frames sampled per second of video.", on_resume=RESCORES)
-    max_frames: int = flag(
-        VideoSampling.max_frames, "The most frames per video. A longer one is sampled more thinly.", on_resume=RESCORES
-    )
+    max_frames: int = flag(VideoSampling.max_frames, "The most frames, spread over a video.", on_resume=RESCORES)
     video_total_pixels: int = flag(
         VideoSampling.total_pixels, "The most pixels in all sampled frames of one video.", on_resume=RESCORES | SCREENS
     )
     frame_list_fps: float | None = flag(
-        None,
-        "The rate of a video that is a list of frames, where its row gives none (default: video_fps).",
-        on_resume=RESCORES,
+        None, "The rate of a list of frames, where its row gives none (default: video_fps).", on_resume=RESCORES
     )
 
     @property
@@ -88,14 +81,9 @@ class LimitFlags:
         None, "Smaller images are scaled up (default: the processor's limit).", at_least(1), RESCORES | SCREENS
     )
     max_pixels: int | None = flag(
-        None,
-        "Larger images are scaled down (default: the processor's limit, at most 1,003,520).",
-        at_least(1),
-        RESCORES | SCREENS,
+        None, "Larger images shrink (default: the processor's limit, up to 1,003,520).", at_least(1), RESCORES | SCREENS
     )
-    chat_template_kwargs: dict | str | None = flag(
-        None, "Further arguments of the chat template, as JSON.", on_resume=RESCORES
-    )
+    chat_template_kwargs: dict | str | None = flag(None, "The chat template's arguments, as JSON.", on_resume=RESCORES)
 
     @property
     def prompt_limits(self) -> dict[str, Any]:
@@ -134,34 +122,25 @@ def row_turns(row: Row, options: str = "") -> list[Message] | str:
 def _with_columns(text: str, row: Row) -> str:
     def column_text(slot: re.Match[str]) -> str:
         columns = {"problem": unmarked(row.problem, bool(row.videos)), "solution": row.solution} | row.extras
-        if _is_options_slot(slot[1]) and _choices(row):
+        if plain_name(slot[1]) in OPTION_SLOTS and _choices(row):
             return option_lines(_choices(row))
         if not (column := find_column(slot[1].strip(), tuple(columns))):
-            raise DataError(
-                f"question_template has {slot[0]}, but there is no such column. {columns_found(tuple(columns))}"
-            )
+            raise DataError(f"question_template has {slot[0]}, but there is no such column. {columns_found(columns)}")
         return as_text(cell(columns, column)) or ""
 
     return COLUMN_SLOT.sub(column_text, text)
 
 
-def _is_options_slot(name: str) -> bool:
-    return plain_name(name) in ("choices", "options")
-
-
 def build_prompt(row: Row, style: PromptStyle) -> list[Message] | str:
     """A row's own prompt gets no options and no default instructions, and its own system turn is never replaced."""
     template = style.question_template
-    if row.videos and VIDEO_MARKER in (template or "") + (style.system_prompt or ""):
-        raise ConfigError(
-            f"Take {VIDEO_MARKER} out of question_template and system_prompt: videos go first, or where a row's own "
-            "markers put them."
-        )
+    if row.videos:
+        style.refuse_marker(VIDEO_MARKER)
     if template is None and row.prompt is None:
         template = DEFAULT_TEMPLATE
     before, after = (_with_columns(side, row) for side in (template or SLOT).split(SLOT))
     slots = COLUMN_SLOT.findall(template or "")
-    places_options = any(map(_is_options_slot, slots)) or {"A", "B"} <= set(slots)
+    places_options = any(plain_name(slot) in OPTION_SLOTS for slot in slots) or {"A", "B"} <= set(slots)
     if style.show_context and row.prompt is None:
         before += _context(row, set(map(plain_name, slots)))
     turns = row_turns(row, shown_options(row) if style.show_options and not places_options else "")
@@ -169,11 +148,9 @@ def build_prompt(row: Row, style: PromptStyle) -> list[Message] | str:
         if not style.system_prompt:
             return before + turns + after
         turns = [{"role": "user", "content": [text_part(turns)]}]
-    last = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=None)
-    turns = [
-        turn | {"content": _wrap(turn["content"], before, after, row)} if at == last else turn
-        for at, turn in enumerate(turns)
-    ]
+    turns = [dict(turn) for turn in turns]
+    if asked := [turn for turn in turns if turn["role"] == "user"]:
+        asked[-1]["content"] = _wrap(asked[-1]["content"], before, after, row)
     if style.system_prompt and all(turn["role"] != "system" for turn in turns):
         turns.insert(0, {"role": "system", "content": [text_part(style.system_prompt)]})
     return turns
@@ -185,7 +162,7 @@ def prompt_text(example: Example, with_roles: bool = False) -> str:
         return example.prompt
     if with_roles:
         return "\n".join(f"{turn['role']}: {marked_text(turn)}" for turn in example.prompt)
-    return "\n".join("".join(part.get("text", "") for part in turn["content"]) for turn in example.prompt)
+    return "\n".join(map(text_of, example.prompt))
 
 
 def _wrap(parts: list[Part], before: str, after: str, row: Row) -> list[Part]:

@@ -131,17 +131,15 @@ def _roles_played(rows: list[dict[str, Any]], roles: Roles, flags: ColumnFlags) 
 
 def _check_columns(columns: tuple[str, ...], roles: Roles, flags: ColumnFlags) -> bool:
     """Raise if the file lacks a role, and return whether each row must have a gold."""
+    found = columns_found(columns)
     if not (roles.prompt or roles.conversation or roles.problem):
-        raise DataError(
-            "no column holds the question (problem, question, query, prompt, messages or conversations). Name it "
-            f"with --problem_column. {columns_found(columns)}"
-        )
+        raise DataError(f"no column holds the question, as `problem` would. Name it with --problem_column. {found}")
     if flags.solution == NONE or (roles.prompt and not (roles.solution or roles.answers)):  # TRL's prompts need no gold
         return False
     if not (roles.solution or roles.answers or roles.conversation):
         raise DataError(
             "no column holds the gold answer (solution, answer, ground_truth, reward_model or response). Name it with "
-            f"--solution_column, or pass --solution_column none if the rewards need no gold. {columns_found(columns)}"
+            f"--solution_column, or pass --solution_column none if the rewards need no gold. {found}"
         )
     return not is_canonical(columns)  # it was checked, by its own flags, before it was written
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,12 +16,14 @@ from datasets import Dataset
 from tqdm import tqdm
 
 from vlm_grpo.data.examples import Examples
+from vlm_grpo.data.layouts.chat import parts_of
 from vlm_grpo.data.layouts.refs import find_file, locate
 from vlm_grpo.data.prompts import PromptStyle
 from vlm_grpo.data.rows import ORIGIN, SHOWN, Faults, list_faults
 from vlm_grpo.data.store.cache import FAULT, FEATURES, OPTIONAL_FEATURES, cache_entry
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Example
+from vlm_grpo.terminal import tell
 
 if TYPE_CHECKING:
     from vlm_grpo.distributed.ranks import Ranks
@@ -110,10 +111,8 @@ def decodable(example: Example) -> Example:
         image.load()
     for video in example.videos:
         video.sample(size=(16, 16))
-    for turn in example.episode:
-        for part in turn["content"] if turn["role"] == "tool" else ():
-            if "image" in part:
-                part["image"].load()
+    for part in parts_of(example.episode, "image"):
+        part["image"].load()
     return example
 
 
@@ -143,7 +142,7 @@ def drop_rows(dataset: Any, faults: Faults) -> Any:
     if len(faults) == len(dataset):
         raise DataError(f"None of the {len(dataset):,} rows can be used:\n{list_faults(faults, SHOWN)}")
     if is_main_process():
-        print(f"Dropped {len(faults):,} of {len(dataset):,} rows:\n{list_faults(faults)}", file=sys.stderr, flush=True)
+        tell(f"Dropped {len(faults):,} of {len(dataset):,} rows:\n{list_faults(faults)}")
     kept = [index for index in range(len(dataset)) if index not in faults]
     # In memory, or ranks would race to write one index file.
     return dataset.select(kept, keep_in_memory=True) if isinstance(dataset, Dataset) else [dataset[i] for i in kept]

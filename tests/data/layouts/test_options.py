@@ -177,7 +177,7 @@ def test_a_parquet_file_of_the_first_release_is_read_as_its_source_would_be(tmp_
 
 def test_rows_of_completions_get_the_same_columns():
     rows = [
-        {"completion": "x", "solution": WrittenFloat.parse("1.50")},
+        {"completion": "x", "solution": WrittenFloat("1.50")},
         {"completion": "x", "solution": "<answer>2</answer>"},
         {"completion": "x", "solution": 0, "A": "up", "B": "down"},
         {"completion": "x", "answers": ["a", "b", "b"]},

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,12 @@ BATCH_ROWS = 128
 
 def read_parquet(path: Path, named: frozenset[str]) -> Iterator[RawRow]:
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        _check_version(file.schema_arrow)
-        labels = _label_names(_features(file.schema_arrow), named)
+        version = (file.schema_arrow.metadata or {}).get(LAYOUT_KEY, b"1").decode(errors="replace")
+        if not version.isdecimal() or int(version) > LAYOUT_VERSION:
+            raise DataError(f"it has layout version {version}, and vlm-grpo reads up to {LAYOUT_VERSION}. Upgrade it.")
+        labels = {}
+        with suppress(ValueError, TypeError, KeyError):  # a type that `datasets` lacks
+            labels = _label_names(Features.from_arrow_schema(file.schema_arrow), named)
         for group in range(file.num_row_groups):
             stored = file.metadata.row_group(group)
             row_bytes = stored.total_byte_size // max(stored.num_rows, 1)
@@ -32,26 +37,10 @@ def read_parquet(path: Path, named: frozenset[str]) -> Iterator[RawRow]:
             yield from _read_batches(file.iter_batches(size, row_groups=[group], use_threads=False), labels)
 
 
-def read_arrow(path: Path, named: frozenset[str]) -> Iterator[RawRow]:
-    return read_dataset(Dataset.from_file(str(path)), named)
-
-
-def read_dataset(dataset: Dataset, named: frozenset[str]) -> Iterator[RawRow]:
+def read_dataset(source: Dataset | Path, named: frozenset[str]) -> Iterator[RawRow]:
+    dataset = Dataset.from_file(str(source)) if isinstance(source, Path) else source
     size = min(max(BATCH_BYTES * len(dataset) // max(dataset.data.nbytes, 1), 1), BATCH_ROWS)
     return _read_batches(dataset.with_format("arrow").iter(size), _label_names(dataset.features, named))
-
-
-def _check_version(schema: pa.Schema) -> None:
-    version = (schema.metadata or {}).get(LAYOUT_KEY, b"1").decode(errors="replace")
-    if not version.isdecimal() or int(version) > LAYOUT_VERSION:
-        raise DataError(f"it has layout version {version}, and this vlm-grpo reads up to {LAYOUT_VERSION}. Upgrade it.")
-
-
-def _features(schema: pa.Schema) -> dict[str, Any]:
-    try:
-        return Features.from_arrow_schema(schema)
-    except (ValueError, TypeError, KeyError):  # a type that `datasets` lacks; only class names are wanted from it
-        return {}
 
 
 def _label_names(features: dict[str, Any], named: frozenset[str]) -> dict[str, list[str]]:

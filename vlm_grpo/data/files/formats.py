@@ -58,7 +58,7 @@ def read_path(
         from vlm_grpo.data.files import arrow  # `score` on a text file need not wait for `datasets`
 
         try:
-            yield from arrow.read_parquet(path, named) if kind in PARQUET else arrow.read_arrow(path, named)
+            yield from arrow.read_parquet(path, named) if kind in PARQUET else arrow.read_dataset(path, named)
         except ArrowException as error:
             raise ValueError(error) from error
 

@@ -17,7 +17,7 @@ from vlm_grpo.errors import DataError
 
 NOT_ROWS = ("#", "//", "```")  # comments, and the fence around text pasted from a chat
 CHUNK = 2**18
-DECODER = json.JSONDecoder(parse_float=WrittenFloat.parse, strict=False)
+DECODER = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
 BACKSLASH_HINT = r"In JSON, write each backslash twice, as in \\frac."
 
 # ijson takes standard JSON only, and respells numbers. A value that it would refuse or change (NaN, 1e3, a string

@@ -98,10 +98,7 @@ def _shards(source: str, config: str | None, split: str | None) -> list[Shard]:
 
 def _file_shard(path: Path) -> Shard:
     if file_format(path) not in (*FORMATS, ".txt") or not path.is_file():
-        raise DataError(
-            f"{path} is not a file of a known kind ({', '.join(FORMATS)}). Save a spreadsheet as .xlsx, and unpack an "
-            "archive."
-        )
+        raise DataError(f"{path} is none of {', '.join(FORMATS)}. Save a spreadsheet as .xlsx, and unpack an archive.")
     return Shard(str(path), os.path.abspath(path.parent), path)
 
 
@@ -119,10 +116,7 @@ def _folder_shards(folder: Path, config: str | None, split: str | None, is_chose
     for file in _preferred(list(split_of)):
         splits.setdefault(split_of[file], []).append(file)
     if not splits:
-        raise DataError(
-            f"{folder} holds no data file. An image folder needs a metadata.jsonl or metadata.csv with the columns "
-            "file_name, question and answer."
-        )
+        raise DataError(f"{folder} holds no data file. Add a metadata.csv with file_name, question and answer.")
     unsplit = list(splits) == [""] and split in (None, "train")
     files = splits[""] if unsplit else _choose_split(str(folder), {k: v for k, v in splits.items() if k}, split)
     # A file that names no split would be training data if it were alone.
@@ -179,10 +173,8 @@ def _choose_split(name: str, splits: Mapping[str, Split], split: str | None) -> 
     for candidate in wanted:
         if candidate in splits:
             return splits[candidate]
-    raise DataError(
-        f"{name} has no {split or 'validation or test'} split. Splits found: {', '.join(splits) or 'none'}. "
-        f"Choose one as {name}@SPLIT."
-    )
+    missing, found = split or "validation or test", ", ".join(splits) or "none"
+    raise DataError(f"{name} has no {missing} split. Splits found: {found}. Choose one as {name}@SPLIT.")
 
 
 def _saved_shard(folder: Path, split: str | None) -> Shard:

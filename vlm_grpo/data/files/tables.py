@@ -30,7 +30,10 @@ def read_table(file: TextIO, named: frozenset[str]) -> Iterator[RawRow]:
 
 def table_rows(records: Iterator[tuple[int, list[str]]], remedy: str) -> Iterator[RawRow]:
     """From the header on, each record with its line. `remedy` is for a row that is wider than the header."""
-    header = _read_header(next(records)[1])
+    _, header = next(records)
+    names = [plain_name(cell) or cell for cell in header if cell]
+    if twice := sorted({name for name in names if names.count(name) > 1}):
+        raise DataError(f"its header has {', '.join(twice)} twice. Rename one. Columns found: {', '.join(header)}.")
     width = max((at for at, name in enumerate(header, 1) if name), default=0)
     for line, cells in records:
         if any(cells[width:]):
@@ -81,10 +84,3 @@ def _split_loosely(line: str, separator: str) -> list[str]:
     if all(f'"{cell.strip()}"' in line or cell.strip().replace('"', '""') in line for cell in cells):
         return cells
     return line.split(separator)
-
-
-def _read_header(cells: list[str]) -> list[str]:
-    named = [plain_name(cell) or cell for cell in cells if cell]
-    if twice := sorted({name for name in named if named.count(name) > 1}):
-        raise DataError(f"its header has {', '.join(twice)} twice. Rename one. Columns found: {', '.join(cells)}.")
-    return cells

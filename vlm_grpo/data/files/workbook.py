@@ -15,10 +15,6 @@ from vlm_grpo.data.limits import MAX_WORKBOOK_BYTES
 from vlm_grpo.data.rows import RawRow
 from vlm_grpo.errors import DataError
 
-PASTED = (
-    "the sheet has pasted pictures, which are not read. Save each as a file, and put its path in an `image` column."
-)
-
 
 def read_workbook(path: Path, named: frozenset[str], sheet_name: str | None) -> Iterator[RawRow]:
     sheet = _choose_sheet(_open(path), named, sheet_name)
@@ -34,7 +30,7 @@ def read_workbook(path: Path, named: frozenset[str], sheet_name: str | None) -> 
         if error := errors.get(row.line):
             yield RawRow({}, row.line, f"the cell {error.coordinate} holds {error.value}. Type its value.")
         elif has_pictures and not any(map(looks_like_image, row.values.values())):
-            raise DataError(PASTED)
+            raise DataError("pasted pictures are not read. Save each as a file, and put its path in an `image` column.")
         else:
             yield row
 

@@ -76,7 +76,7 @@ def read_answers(values: dict[str, Any], roles: Roles, reply: str | None = None)
         if not roles.answers_named and _may_be_options(accepted, gold or "", gold_column):
             raise LayoutError(
                 f"the column {column} could hold the options or the accepted answers. Pass --options_column {column} "
-                f"or --answers_column {column}. {columns_found(tuple(values))}"
+                f"or --answers_column {column}. {columns_found(values)}"
             )
         # Parquet files of earlier releases have the whole list as their gold.
         if not gold_column or gold_column in names.WEAK_GOLD_NAMES or gold == as_text(value):

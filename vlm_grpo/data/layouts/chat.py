@@ -1,6 +1,7 @@
 """Chat turns in the spellings of TRL, OpenAI, LLaVA and ms-swift, and the places of images and videos in them."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from vlm_grpo.data.layouts.golds import as_value
@@ -8,12 +9,13 @@ from vlm_grpo.data.layouts.refs import refuse_cut
 from vlm_grpo.data.rows import Row
 from vlm_grpo.errors import DataError
 from vlm_grpo.records import Message
+from vlm_grpo.terminal import counted
 
 MARKER, VIDEO_MARKER = "<image>", "<video>"
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "developer": "system"}
 SPEAKERS = ("user", "assistant", "tool")
-CALL = "function_call"  # a turn whose text is a tool call
-ROLES |= {"tool_call": CALL, "observation": "tool", "tool_response": "tool"}
+CALLS = ("function_call", "tool_call")  # a turn whose text is a tool call
+ROLES |= {"observation": "tool", "tool_response": "tool"}
 IMAGE_KEYS = ("image", "image_url", "url", "path", "base64")
 VIDEO_KEYS = ("video", "video_url", "url", "path")
 
@@ -38,10 +40,10 @@ def read_turn(turn: Any) -> Message:
     rest = {key: value for key, value in turn.items() if value is not None}
     role = str(rest.pop("role", None) or rest.pop("from", None)).strip().lower()
     role = ROLES.get(role, role)
-    if role not in ("system", *SPEAKERS, CALL):
+    if role not in ("system", *SPEAKERS, *CALLS):
         raise DataError(f"a turn has the role {role!r:.40}. Use system, user or assistant (or human and gpt).")
     content = rest.pop("content") if "content" in rest else rest.pop("value", "")
-    if role in (CALL, "tool") and isinstance(content, dict):
+    if role in (*CALLS, "tool") and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
     typed = isinstance(content, list) and all(isinstance(part, dict | str) for part in content)
     parts = [_read_part(part) for part in content] if typed else [text_part(getattr(content, "text", str(content)))]
@@ -95,28 +97,30 @@ def place_media(messages: list[Message], images: int, videos: int) -> list[Messa
     """Give the turns one part per image and video: where they have parts, else at the markers, else first."""
     messages = _place(messages, "image", images)
     # Without a video, <video> is a word of HTML.
-    return _place(messages, "video", videos) if videos or count_parts(messages, "video") else messages
+    return _place(messages, "video", videos) if videos or parts_of(messages, "video") else messages
 
 
 def _place(messages: list[Message], kind: str, count: int) -> list[Message]:
-    slots = count_parts(messages, kind)
+    slots = len(parts_of(messages, kind))
     if not slots or slots != count:
         messages = [split_at_markers(each, kind) if each["role"] in ("user", "tool") else each for each in messages]
-        slots = count_parts(messages, kind)
+        slots = len(parts_of(messages, kind))
     if slots == count:
         return messages
     first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
     if slots or first is None:
         raise DataError(
-            f"the prompt has {slots} <{kind}> marker{'s' * (slots != 1)} and the row has {count} "
-            f"{kind}{'s' * (count != 1)}. Use one marker per {kind}. With no markers, the {kind}s go before the text."
+            f"the prompt has {counted(slots, f'<{kind}> marker')} and the row has {counted(count, kind)}. Use one "
+            f"marker per {kind}. With no markers, the {kind}s go before the text."
         )
     content = [*({"type": kind} for _ in range(count)), *messages[first]["content"]]
     return [*messages[:first], messages[first] | {"content": content}, *messages[first + 1 :]]
 
 
-def count_parts(messages: list[Message], kind: str) -> int:
-    return sum(part["type"] == kind for message in messages for part in message["content"])
+def parts_of(messages: Iterable[Message], kind: str) -> list[Part]:
+    """Those of one type. A turn whose content is plain text has none."""
+    contents = (message["content"] for message in messages if isinstance(message["content"], list))
+    return [part for content in contents for part in content if part["type"] == kind]
 
 
 def split_at_markers(message: Message, kind: str) -> Message:

@@ -1,19 +1,19 @@
 """Which of a row's columns plays which role."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import takewhile
+from itertools import islice, takewhile
 from string import ascii_lowercase
 from typing import Any
 
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.chat import VIDEO_MARKER, as_turns, is_video_part
 from vlm_grpo.data.layouts.golds import as_text, is_blank
-from vlm_grpo.data.layouts.names import RATE_NAMES, plain_name
-from vlm_grpo.data.layouts.refs import looks_like_video, read_refs, read_video_refs
-from vlm_grpo.data.rows import LayoutError, VideoRef
+from vlm_grpo.data.layouts.names import plain_name
+from vlm_grpo.data.layouts.refs import Folders, frame_rate, looks_like_video, read_refs, read_video_refs
+from vlm_grpo.data.rows import LayoutError, Row, VideoRef
 
 NONE = "none"  # as a column flag: the data has no such column
 PATTERN_FIELD = re.compile(r"\{([^{}:]+)(?::(0\d{1,2})d?)?\}")
@@ -130,7 +130,7 @@ def _option_series(columns: list[str]) -> tuple[str, ...]:
     return ()
 
 
-def fill_pattern(pattern: str, values: dict[str, Any]) -> str | None:
+def _fill_pattern(pattern: str, values: dict[str, Any]) -> str | None:
     """`{image_id:012}.jpg` for one row, or None if a column that it names is empty."""
 
     def text(match: re.Match[str]) -> str:
@@ -178,18 +178,33 @@ def columns_in(*roles: Tiers) -> list[str]:
 
 
 def ambiguous(role: str, flag: str, rivals: dict[str, Any], values: dict[str, Any]) -> LayoutError:
-    return LayoutError(
-        f"the columns {' and '.join(rivals)} differ, and each could be the {role}. Choose one with {flag}. "
-        f"{columns_found(tuple(values))}"
-    )
+    cause = f"the columns {' and '.join(rivals)} differ, and each could be the {role}"
+    return LayoutError(f"{cause}. Choose one with {flag}. {columns_found(values)}")
 
 
-def columns_found(columns: tuple[str, ...]) -> str:
-    shown = ", ".join(f"{column:.60}" for column in columns[:60])
+def columns_found(columns: Collection[str]) -> str:
+    shown = ", ".join(f"{column:.60}" for column in islice(columns, 60))
     return f"Columns found: {shown or 'none'}{', ...' * (len(columns) > 60)}."
 
 
-def read_images(values: dict[str, Any], roles: Roles, folders: tuple[str, ...], used: set[str]) -> list[Any]:
+def read_media(values: dict[str, Any], roles: Roles, flags: ColumnFlags, folders: Folders, used: set[str]) -> Row:
+    """A row that has only the images and videos of its columns, whose names are added to `used`."""
+    if flags.image_pattern:
+        files = read_refs(_fill_pattern(flags.image_pattern, values), folders)
+    else:
+        files = _read_images(values, roles, folders, used)
+    # A column such as `file_name` or Video-R1's `path` may hold either kind.
+    said = "path" in used and values.get("data_type") == "video"
+    moved = [ref for ref in files if said or looks_like_video(ref)]
+    row = Row(images=[ref for ref in files if ref not in moved])
+    if flags.video_pattern:
+        row.videos = read_video_refs(_fill_pattern(flags.video_pattern, values) or moved, folders)
+    elif flags.video != NONE and (moved or roles.video):
+        row.videos = _read_videos(values, roles, folders, used, bool(row.images)) or read_video_refs(moved)
+    return row
+
+
+def _read_images(values: dict[str, Any], roles: Roles, folders: Folders, used: set[str]) -> list[Any]:
     cells = {column: read_refs(value, folders) for column, value in filled(values, roles.image).items()}
     series = {name: refs for name in roles.image_series if (refs := read_refs(cell(values, name), folders))}
     used.update(cells, roles.image_series, ("image", "images") if roles.image else ())
@@ -205,8 +220,8 @@ def read_images(values: dict[str, Any], roles: Roles, folders: tuple[str, ...], 
     return rivals[0] + [ref for refs in more.values() for ref in refs]
 
 
-def read_videos(
-    values: dict[str, Any], roles: Roles, folders: tuple[str, ...], used: set[str], has_images: bool
+def _read_videos(
+    values: dict[str, Any], roles: Roles, folders: Folders, used: set[str], has_images: bool
 ) -> list[VideoRef]:
     """Beside images, a lone `video` that the prompt does not place may only say where those were taken from."""
     tiers = (filled(values, (tier,)) for tier in roles.video)
@@ -221,12 +236,6 @@ def read_videos(
     if not roles.video_named and any(refs != found[0] for refs in found):
         raise ambiguous("video", "--video_column", cells, values)
     return [ref for refs in (found if roles.video_named else found[:1]) for ref in refs]
-
-
-def frame_rate(values: dict[str, Any]) -> object:
-    """The cell that gives the rate of the row's lists of frames."""
-    cells = {plain_name(column): value for column, value in values.items() if value is not None}
-    return next((cells[name] for name in RATE_NAMES if name in cells), None)
 
 
 def _parts(values: dict[str, Any], roles: Roles) -> Iterator[object]:

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from vlm_grpo.data.layouts.chat import CALL, as_turns, count_parts, marked_text, read_turn, split_at_markers, text_part
+from vlm_grpo.data.layouts.chat import CALLS, as_turns, marked_text, parts_of, read_turn, split_at_markers, text_part
 from vlm_grpo.data.layouts.columns import Roles, filled
 from vlm_grpo.data.layouts.golds import as_text, as_value
 from vlm_grpo.data.rows import Row
 from vlm_grpo.errors import DataError
+from vlm_grpo.markers import text_of
 from vlm_grpo.records import Message
 
 
@@ -25,13 +26,13 @@ def read_conversation(row: Row, before: list[Message], after: list[Message], is_
     """Fill in the row, and return the assistant's last reply. Media that the turns carry are left as they are."""
     replies = [marked_text(message) for message in after if message["role"] == "assistant"]
     if calls_tools(after):
-        row.tool_turns, row.tool_images, row.images = _read_episode(after, row.images, count_parts(before, "image"))
+        row.tool_turns, row.tool_images, row.images = _read_episode(after, row.images, len(parts_of(before, "image")))
     row.images, row.videos = _take_media(before, "image", row.images), _take_media(before, "video", row.videos)
-    if count_parts(before, "video") and not row.videos:
+    if parts_of(before, "video") and not row.videos:
         raise DataError("a turn has a video part, and the row has no video. Put its path in the part, or in `videos`.")
     if is_own_prompt or calls_tools(before):  # `history` has no place for calls
         asked = [message for message in before if message["role"] == "user"] or before
-        row.problem = row.problem or "".join(part.get("text", "") for part in asked[-1]["content"]).strip()
+        row.problem = row.problem or text_of(asked[-1]).strip()
         row.prompt = before
     else:
         row.problem = marked_text(before[-1]).strip()
@@ -41,7 +42,7 @@ def read_conversation(row: Row, before: list[Message], after: list[Message], is_
 
 def _take_media(messages: list[Message], kind: str, listed: list[Any]) -> list[Any]:
     """The images or the videos in their order: those that the parts carry, which are taken out, and the listed ones."""
-    carried = [part.pop(kind, None) for message in messages for part in message["content"] if part["type"] == kind]
+    carried = [part.pop(kind, None) for part in parts_of(messages, kind)]
     if all(each is None for each in carried) or (None not in carried and len(listed) == len(carried)):
         return listed
     waiting = list(listed)
@@ -68,19 +69,16 @@ def earlier_turns(values: dict[str, Any], roles: Roles, used: set[str]) -> list[
 
 def calls_tools(turns: list[Any]) -> bool:
     """For turns as the data has them, or once they are read."""
-    return any(
-        isinstance(turn, dict)
-        and (turn.get("tool_calls") or (turn.get("role") or turn.get("from")) in (CALL, "tool_call"))
-        for turn in turns
-    )
+    turns = [turn for turn in turns if isinstance(turn, dict)]
+    return any(turn.get("tool_calls") or (turn.get("role") or turn.get("from")) in CALLS for turn in turns)
 
 
 def read_turns(turns: list[Any]) -> list[Message]:
     """With each call in an assistant turn's `tool_calls`, and a mapping as its arguments."""
     plain: list[Message] = []
     for message in map(read_turn, turns):
-        if message["role"] == CALL:
-            text = "".join(part.get("text", "") for part in message["content"])
+        if message["role"] in CALLS:
+            text = text_of(message)
             has_thought = text.lstrip().startswith("<think>")
             thought, closed, call = text.partition("</think>") if has_thought else ("", "", text)
             if not (plain and plain[-1]["role"] == "assistant"):
@@ -101,7 +99,7 @@ def _read_episode(turns: list[Message], images: list[Any], before: int) -> tuple
         for part in turn["content"]:
             if part["type"] == "video" or (part["type"] == "image" and turn["role"] != "tool"):
                 raise DataError(f"a turn of the {turn['role']} holds a part of type {part['type']}. Remove it.")
-    carried = [part.pop("image", None) for turn in turns for part in turn["content"] if part["type"] == "image"]
+    carried = [part.pop("image", None) for part in parts_of(turns, "image")]
     wanted = len(carried) if before and len(images) == before + len(carried) else carried.count(None)
     if wanted > len(images):
         raise DataError(f"its tool turns have {wanted} image markers, and the row has {len(images)} images. Add them.")
@@ -114,7 +112,7 @@ def _as_recorded(turn: Message) -> Message:
     if turn["role"] == "tool":
         return {key: turn[key] for key in ("role", "name", "content") if key in turn}
     kept = {key: turn[key] for key in ("role", "tool_calls", "reasoning_content") if key in turn}
-    return kept | {"content": "".join(part["text"] for part in turn["content"])}
+    return kept | {"content": text_of(turn)}
 
 
 def _calls(written: Any, may_be_padded: bool) -> list[dict[str, Any]]:

@@ -13,13 +13,8 @@ QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 class WrittenFloat(float):
     """A JSON number that remembers its spelling, so that the gold 1.50 does not become 1.5."""
 
-    text: str
-
-    @classmethod
-    def parse(cls, text: str) -> "WrittenFloat":
-        number = cls(text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def is_blank(value: Any) -> bool:
@@ -64,15 +59,12 @@ def as_value(cell: Any) -> Any:
     if not (text := cell.strip()).startswith(("[", "{")):
         return cell
     with suppress(ValueError, RecursionError):
-        return json.loads(text, parse_float=WrittenFloat.parse)
+        return json.loads(text, parse_float=WrittenFloat)
     if len(text) > 100_000:  # Python's parser needs far more memory than its text
         return cell
     if re.fullmatch(rf"\[(?:\s*{QUOTED})+\s*]", text):  # no commas, so Python would join the texts
         text = f"[{','.join(re.findall(QUOTED, text))}]"
-    with (
-        suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
-        warnings.catch_warnings(action="ignore"),
-    ):
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # the parser raises many types
         return ast.literal_eval(text)
     return cell
 

@@ -9,26 +9,21 @@ from typing import Any
 
 from vlm_grpo.data.layouts import names
 from vlm_grpo.data.layouts.answers import Answers, read_answers
-from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, as_turns, count_parts, place_media, turn_texts
+from vlm_grpo.data.layouts.chat import MARKER, VIDEO_MARKER, as_turns, parts_of, place_media, turn_texts
 from vlm_grpo.data.layouts.choice_golds import GoldFormat
-from vlm_grpo.data.layouts.columns import (
-    NONE,
-    ColumnFlags,
-    Roles,
-    ambiguous,
-    cell,
-    fill_pattern,
-    filled,
-    find_roles,
-    frame_rate,
-    read_images,
-    read_videos,
-)
+from vlm_grpo.data.layouts.columns import NONE, ColumnFlags, Roles, ambiguous, cell, filled, find_roles, read_media
 from vlm_grpo.data.layouts.conversation import calls_tools, earlier_turns, read_conversation, read_turns, split_turns
 from vlm_grpo.data.layouts.golds import as_text, bare_gold, is_blank
 from vlm_grpo.data.layouts.grounding import with_objects
 from vlm_grpo.data.layouts.names import plain_name
-from vlm_grpo.data.layouts.refs import find_file, looks_like_video, read_refs, read_video_ref, read_video_refs
+from vlm_grpo.data.layouts.refs import (
+    find_file,
+    frame_rate,
+    looks_like_video,
+    read_refs,
+    read_video_ref,
+    read_video_refs,
+)
 from vlm_grpo.data.layouts.row_checks import IMAGE, VIDEO, refuse_audio, refuse_cut_columns
 from vlm_grpo.data.rows import CANONICAL, OPTIONAL, ORIGIN, LayoutError, Row, is_canonical
 from vlm_grpo.errors import DataError
@@ -92,7 +87,10 @@ class Layout:
     def _read_columns(self, values: dict[str, Any], roles: Roles) -> tuple[Row, dict[str, Any], str | None]:
         """The row less its answers, the values with their placeholders filled, and the assistant's last reply."""
         used: set[str] = set()
-        row = self._read_media(values, roles, used)
+        row = read_media(values, roles, self.flags, self.folders, used)
+        for column, value in () if row.videos or self.in_memory else filled(values, roles.video).items():
+            if looks_like_video(value) and find_file(read_video_ref(value, self.folders)["path"] or ""):
+                raise LayoutError(f"it has an image and a video. Pass --video_column {column}, or none.")
         values = with_objects(values, roles, row.images)
         reply = self._read_question(row, values, roles, used)
         if not row.images and self.flags.image != NONE and row.prompt is None:
@@ -109,25 +107,6 @@ class Layout:
             row.extras["tools"] = json.dumps(tools, default=str)
         return row, values, reply
 
-    def _read_media(self, values: dict[str, Any], roles: Roles, used: set[str]) -> Row:
-        flags, folders = self.flags, self.folders
-        if flags.image_pattern:
-            files = read_refs(fill_pattern(flags.image_pattern, values), folders)
-        else:
-            files = read_images(values, roles, folders, used)
-        # A column such as `file_name` or Video-R1's `path` may hold either kind.
-        said = "path" in used and values.get("data_type") == "video"
-        moved = [ref for ref in files if said or looks_like_video(ref)]
-        row = Row(images=[ref for ref in files if ref not in moved])
-        if flags.video_pattern:
-            row.videos = read_video_refs(fill_pattern(flags.video_pattern, values) or moved, folders)
-        elif flags.video != NONE and (moved or roles.video):
-            row.videos = read_videos(values, roles, folders, used, bool(row.images)) or read_video_refs(moved)
-        for column, value in () if row.videos or self.in_memory else filled(values, roles.video).items():
-            if looks_like_video(value) and find_file(read_video_ref(value, folders)["path"] or ""):
-                raise LayoutError(f"it has an image and a video. Pass --video_column {column}, or none.")
-        return row
-
     def _settle_media(self, row: Row, values: dict[str, Any]) -> None:
         """Once the turns are read, which may have carried some."""
         row.images, row.tool_images = read_refs(row.images, self.folders), read_refs(row.tool_images, self.folders)
@@ -135,7 +114,7 @@ class Layout:
         if row.videos and not row.images and not any(VIDEO_MARKER in text for text in turn_texts(row, "user", "tool")):
             _mark_media(row, re.compile(MARKER), VIDEO_MARKER)  # LLaVA's video sets mark a video as an image
         reads_markers = row.images or row.videos or not self.in_memory  # in TRL's text rows, <image> is a word
-        if isinstance(row.prompt, list) and (reads_markers or count_parts(row.prompt, "image")):
+        if isinstance(row.prompt, list) and (reads_markers or parts_of(row.prompt, "image")):
             row.prompt = place_media(row.prompt, len(row.images), len(row.videos))
 
     def _refuse_unread(self, row: Row, values: dict[str, Any], roles: Roles) -> None:
@@ -209,7 +188,7 @@ def _question_cells(values: dict[str, Any], roles: Roles) -> tuple[bool, dict[st
 def _mark_media(row: Row, written: re.Pattern[str], marker: str) -> None:
     """Put our marker in the turns, in the place of another trainer's."""
     if isinstance(row.prompt, list):
-        for part in (part for turn in row.prompt for part in turn["content"] if "text" in part):
+        for part in parts_of(row.prompt, "text"):
             part["text"] = written.sub(marker, part["text"])
     else:
         row.problem = written.sub(marker, row.problem)
@@ -232,11 +211,11 @@ def _extras(values: dict[str, Any], used: set[str]) -> dict[str, Any]:
         name = plain_name(column) if plain_name(column) in names.KNOWN_NAMES else column
         if name in names.GOLD_NAMES - names.INDEX_NAMES and isinstance(value, int | float):
             value = as_text(value)
-        if name in CANONICAL or name == "image" or (name in OPTIONAL and not is_blank(value)):
-            if value is not None:
-                extras[f"original_{name}"] = value
-        else:
+        is_taken = name in CANONICAL or name == "image" or (name in OPTIONAL and not is_blank(value))
+        if not is_taken:
             extras[name] = value
+        elif value is not None:
+            extras[f"original_{name}"] = value
     return extras
 
 

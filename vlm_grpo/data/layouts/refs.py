@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlparse
 from PIL.Image import Image
 
 from vlm_grpo.data.layouts.golds import as_value, is_blank
+from vlm_grpo.data.layouts.names import RATE_NAMES, plain_name
 from vlm_grpo.data.rows import ImageRef, VideoRef
 from vlm_grpo.errors import DataError
 
@@ -23,10 +24,11 @@ SOURCE_KEYS = ("frames", "video", "video_url", "path", "url")
 RATE_KEYS = ("sample_fps", "fps")
 CUT_KEYS = ("video_start", "video_end", "start", "end", "start_time", "end_time")
 IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")
+Folders = tuple[str, ...]  # in which a relative path is looked for, in this order
 
 
-def read_refs(cell: Any, folders: tuple[str, ...] = ()) -> list[Any]:
-    """A cell's images. A relative path is looked for in each of `folders`."""
+def read_refs(cell: Any, folders: Folders = ()) -> list[Any]:
+    """A cell's images."""
     cell = _as_listed(cell)
     items = cell if isinstance(cell, list | tuple) else [cell]
     return [_read_ref(item, folders) for item in items if not _is_empty(item)]
@@ -42,22 +44,18 @@ def looks_like_image(cell: Any) -> bool:
 
 def _as_listed(cell: Any, suffixes: tuple[str, ...] = SUFFIXES) -> Any:
     """A cell that holds several files in another form, as a list of them."""
-    if isinstance(cell, str):
-        cell = _split_text(cell.strip(), suffixes)
+    if isinstance(cell, str):  # a spreadsheet's: a written list, or paths with a separator between them
+        text = cell.strip()
+        if text.startswith("[") and isinstance(listed := as_value(re.sub(r"\\[\\/]?", "/", text)), list):
+            return listed
+        pieces = re.split(r"\s*[;|,\n]\s*", text) if len(text) < 100_000 else []
+        return pieces if len(pieces) > 1 and all(piece.lower().endswith(suffixes) for piece in pieces) else text
     if isinstance(cell, dict) and isinstance(cell.get("bytes", cell.get("path")), list):  # stored by column
-        cell = [dict(zip(cell, values, strict=False)) for values in zip(*cell.values(), strict=False)]
+        return [dict(zip(cell, values, strict=False)) for values in zip(*cell.values(), strict=False)]
     return cell
 
 
-def _split_text(text: str, suffixes: tuple[str, ...]) -> Any:
-    """A spreadsheet holds several paths in one cell: as a written list, or with a separator between them."""
-    if text.startswith("[") and isinstance(listed := as_value(re.sub(r"\\[\\/]?", "/", text)), list):
-        return listed
-    pieces = re.split(r"\s*[;|,\n]\s*", text) if len(text) < 100_000 else []
-    return pieces if len(pieces) > 1 and all(piece.lower().endswith(suffixes) for piece in pieces) else text
-
-
-def _read_ref(item: object, folders: tuple[str, ...]) -> ImageRef | Image:
+def _read_ref(item: object, folders: Folders) -> ImageRef | Image:
     if isinstance(item, Image):
         return item
     if isinstance(item, bytes | bytearray):
@@ -74,7 +72,7 @@ def _read_ref(item: object, folders: tuple[str, ...]) -> ImageRef | Image:
     raise DataError(f"an image is given as {item!r:.60}. Give a path, bytes, base64 or a data URI.")
 
 
-def _read_text(text: str, folders: tuple[str, ...]) -> ImageRef:
+def _read_text(text: str, folders: Folders) -> ImageRef:
     if text.startswith("data:"):
         return {"bytes": _decode_base64(text.partition(",")[2]), "path": None}
     if "." not in text and (len(text) > 1024 or (len(text) > 40 and text.startswith(BASE64_STARTS))):
@@ -86,7 +84,7 @@ def _read_text(text: str, folders: tuple[str, ...]) -> ImageRef:
     return {"bytes": None, "path": _resolve(text.replace("\\", "/"), folders)}
 
 
-def _resolve(path: str, folders: tuple[str, ...]) -> str:
+def _resolve(path: str, folders: Folders) -> str:
     """The first place where the file is; failing that, the first where it should be."""
     if path.startswith("~/"):
         return os.path.expanduser(path)
@@ -127,7 +125,7 @@ def locate(path: str, kind: str = "image") -> str:
     raise DataError(f"the {kind} file {path:.500} does not exist. Correct the path, or set --image_root.")
 
 
-def read_video_refs(cell: Any, folders: tuple[str, ...] = (), rate: Any = None) -> list[VideoRef]:
+def read_video_refs(cell: Any, folders: Folders = (), rate: Any = None) -> list[VideoRef]:
     """A cell's videos. A flat list of images is one video; `rate` is for lists of frames, one for all or one each."""
     cell = _as_listed(cell, SUFFIXES + VIDEO_SUFFIXES)
     items = cell if isinstance(cell, list | tuple) and not (cell and _is_frame(cell[0])) else [cell]
@@ -136,7 +134,7 @@ def read_video_refs(cell: Any, folders: tuple[str, ...] = (), rate: Any = None) 
     return [read_video_ref(item, folders, each) for item, each in zip(items, rates, strict=True)]
 
 
-def read_video_ref(item: Any, folders: tuple[str, ...] = (), rate: Any = None) -> VideoRef:
+def read_video_ref(item: Any, folders: Folders = (), rate: Any = None) -> VideoRef:
     if isinstance(item, list | tuple) and (frames := read_refs(item, folders)):
         return {"bytes": None, "path": None, "frames": frames, "fps": _rate(rate)}
     if isinstance(item, dict):
@@ -160,9 +158,8 @@ def looks_like_video(cell: Any) -> bool:
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
-        return cell.startswith(b"\x1aE\xdf\xa3") or (
-            cell[4:8] == b"ftyp" and cell[8:11] not in (b"avi", b"hei", b"mif")
-        )
+        is_mp4 = cell[4:8] == b"ftyp" and cell[8:11] not in (b"avi", b"hei", b"mif")
+        return is_mp4 or cell.startswith(b"\x1aE\xdf\xa3")
     if not isinstance(cell, str):
         return False
     is_path = len(cell) < 1024 and cell.strip().lower().endswith(VIDEO_SUFFIXES) and not cell.endswith(".ts")
@@ -182,6 +179,12 @@ def _is_frame(item: Any) -> bool:
 
 def _is_empty(item: object) -> bool:
     return is_blank(item) or (isinstance(item, dict) and all(value is None for value in item.values()))
+
+
+def frame_rate(values: dict[str, Any]) -> object:
+    """The cell that gives the rate of the row's lists of frames."""
+    cells = {plain_name(column): value for column, value in values.items() if value is not None}
+    return next((cells[name] for name in RATE_NAMES if name in cells), None)
 
 
 def _rate(cell: Any) -> float | None:

@@ -103,7 +103,7 @@ class Medium:
         if sign and is_for_trl:
             raise error(f"{sign}, to `load_rows`. Or rename the column to `{name}`; or add an empty `{name}`.")
         if sign:
-            raise error(f"{sign}, or pass --{name}_column none to train without. {columns_found(tuple(values))}")
+            raise error(f"{sign}, or pass --{name}_column none to train without. {columns_found(values)}")
 
     def _in_columns(self, values: dict[str, Any], roles: Roles, is_usual: bool) -> str | None:
         name, skipped = self.name, columns_in(roles.prompt, roles.problem, roles.solution, roles.answers, roles.worked)

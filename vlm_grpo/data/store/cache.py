@@ -46,18 +46,11 @@ def cached_rows(reading: Reading) -> Dataset:
     except OSError as error:
         raise DataError(f"The data cannot be read ({error}). Check the file and its permissions.") from error
     folder = cache_entry((states, reading.settings), partial(_write, reading))
-    parts = [Dataset.from_file(str(file)) for file in sorted(folder.glob("*.arrow"), reverse=True)]
+    rows, *extras = (Dataset.from_file(str(file)) for file in sorted(folder.glob("*.arrow"), reverse=True))
     # Data without videos or tool calls gets no columns for them. Where it has any, they replace a file's empty ones.
-    unused = [name for name in OPTIONAL if parts[0].data[name].null_count == len(parts[0])]
-    replaced = [name for name in OPTIONAL if name not in unused]
-    parts = [_without(parts[0], unused), *(_without(part, replaced) for part in parts[1:])]
-    parts = [part for part in parts if part.column_names]
-    return parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts, axis=1)
-
-
-def _without(rows: Dataset, names: list[str]) -> Dataset:
-    present = [name for name in names if name in rows.column_names]
-    return rows.remove_columns(present) if present else rows
+    rows = rows.remove_columns([name for name in OPTIONAL if rows.data[name].null_count == len(rows)])
+    extras = [each.remove_columns(sorted(set(each.column_names) & set(rows.column_names))) for each in extras]
+    return datasets.concatenate_datasets([rows, *extras], axis=1) if extras and extras[0].column_names else rows
 
 
 def cached_notes(rows: Dataset) -> dict[str, Any]:
@@ -81,9 +74,7 @@ def cache_entry(key: object, fill: Callable[[Path], object]) -> Path:
                     scratch.mkdir()
                     fill(scratch)
     except OSError as error:
-        raise DataError(
-            f"The cache {root} cannot be written ({error}). Free space, or set HF_DATASETS_CACHE."
-        ) from error
+        raise DataError(f"Cannot write the cache {root} ({error}). Free space, or set HF_DATASETS_CACHE.") from error
     return folder
 
 

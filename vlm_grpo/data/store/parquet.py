@@ -59,7 +59,11 @@ def _first_size(row: dict[str, Any]) -> list[int] | None:
 def write_rows(dataset: Dataset, path: Path, columns: Mapping[str, Sequence[Any]], embed_image: Embed) -> None:
     if not is_canonical(dataset.column_names):
         raise DataError("Only canonical rows can be written. Read the data with vlm_grpo.data.load_rows first.")
-    added = _added_table(columns, len(dataset))
+    for name, values in columns.items():
+        if len(values) != len(dataset):
+            raise DataError(f"The column {name} has {len(values):,} values for {len(dataset):,} rows. Give one each.")
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    added = extra_table(rows, widened({}, rows))
     kept = [name for name in dataset.column_names if name not in columns and name not in (ORIGIN, READ_AS)]
     features = {name: dataset.features[name] for name in kept} | Features.from_arrow_schema(added.schema)
     # A text or image set may have an empty column of the same name.
@@ -71,14 +75,6 @@ def write_rows(dataset: Dataset, path: Path, columns: Mapping[str, Sequence[Any]
         tables = _tables(dataset, added, schema, embed_image, list(optional))
         for group in batches(tables, lambda table: table.nbytes, GROUP_ROWS // STEP):
             writer.write_table(pa.concat_tables(group))
-
-
-def _added_table(columns: Mapping[str, Sequence[Any]], length: int) -> pa.Table:
-    for name, values in columns.items():
-        if len(values) != length:
-            raise DataError(f"The column {name} has {len(values):,} values for {length:,} rows. Give one per row.")
-    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    return extra_table(rows, widened({}, rows))
 
 
 def _tables(
@@ -114,9 +110,7 @@ def _embed_video(ref: VideoRef, embed_image: Embed, most_bytes: int) -> VideoRef
         VideoFile(ref).header  # noqa: B018  (reading it checks it)
     sizes = (os.path.getsize(found) for it in files if it["bytes"] is None and (found := find_file(it["path"])))
     if sum(sizes) > most_bytes:
-        logger.warning(
-            f"{files[0]['path']}: the video is too large to put inside, so its path is stored. Keep it there."
-        )
+        logger.warning(f"{files[0]['path']}: the video is too large to embed, so its path is stored. Keep it there.")
         return ref
     if ref["frames"]:
         return ref | {"frames": [embed_image(frame) for frame in files]}

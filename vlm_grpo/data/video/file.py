@@ -139,7 +139,5 @@ def _turn(frame: av.VideoFrame) -> Transpose | None:
 
 def _image(frame: av.VideoFrame, size: Size, scaler: VideoReformatter) -> Image.Image:
     pixels = "rgba" if any(part.is_alpha for part in frame.format.components) else "rgb24"
-    scaled = scaler.reformat(
-        frame, *size, pixels, interpolation="BICUBIC", src_color_range=frame.color_range, threads=1
-    )
-    return to_rgb(Image.fromarray(scaled.to_ndarray()))
+    rgb = scaler.reformat(frame, *size, pixels, interpolation="BICUBIC", src_color_range=frame.color_range, threads=1)
+    return to_rgb(Image.fromarray(rgb.to_ndarray()))

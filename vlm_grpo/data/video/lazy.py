@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from vlm_grpo.data.images import Size, decode_image, size_within, upright_size
-from vlm_grpo.data.layouts.refs import read_video_ref
 from vlm_grpo.data.rows import VideoRef, blamed_on
 from vlm_grpo.data.video_sampling import Header, VideoSampling
 
@@ -115,8 +114,3 @@ class Video:
     def _header(self) -> Header:
         with blamed_on(self.origin):
             return self._source.header
-
-
-def open_video(source: Any, sampling: VideoSampling | None = None, origin: str = "Row 0") -> Video:
-    """From a path, a file's bytes, or a list of frames as paths or Pillow images."""
-    return Video(read_video_ref(source), sampling or VideoSampling(), origin)

@@ -88,10 +88,8 @@ class Track:
             place = self._start + int((time + SLACK - back) / self._tick) if time and back <= time else self._rewind_to
             with suppress(av.FFmpegError):  # as at a time past the end of a file that was cut short
                 self.container.seek(place, stream=self.stream)
-                packets: Iterator[av.Packet] = (
-                    self.container.demux() if with_sound else self.container.demux(self.stream)
-                )
-                packets = dropwhile(lambda each: not (each.stream is self.stream and each.is_keyframe), packets)
+                demuxed = self.container.demux() if with_sound else self.container.demux(self.stream)
+                packets = dropwhile(lambda each: not (each.stream is self.stream and each.is_keyframe), demuxed)
                 first = next(packets, None)
                 if first is not None and (self._time(first) <= time + SLACK or place == self._rewind_to):
                     return self._within_limit(chain([first], packets))
@@ -101,10 +99,8 @@ class Track:
         gap = 0
         for packet in packets:
             if packet.stream is self.stream and (gap := 0 if packet.is_keyframe else gap + 1) > MAX_KEYFRAME_GAP:
-                raise Unusable(
-                    f"is over the limit of {MAX_KEYFRAME_GAP:,} frames from one keyframe to the next. Encode it "
-                    "again, as with `ffmpeg -i IN -g 60 OUT.mp4`."
-                )
+                remedy = "Encode it again, as with `ffmpeg -i IN -g 60 OUT.mp4`."
+                raise Unusable(f"is over the limit of {MAX_KEYFRAME_GAP:,} frames between keyframes. {remedy}")
             yield packet
 
     def _decoded(self, packets: Iterator[av.Packet]) -> Iterator[Timed]:
