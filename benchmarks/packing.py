@@ -23,9 +23,8 @@ from vlm_grpo.families import Family, load_family
 from vlm_grpo.families.layers import torch_delta_rule
 from vlm_grpo.packing.attention import kernel_for, ragged_sdpa
 from vlm_grpo.packing.delta_rule import rule_for, varlen_rule
-from vlm_grpo.packing.hooks import shared_prompt
+from vlm_grpo.packing.hooks import segmented_tower, shared_prompt
 from vlm_grpo.packing.layout import PackedLayout, Piece, pack
-from vlm_grpo.packing.tower import segmented_tower
 from vlm_grpo.packing.windows import window_kernel_for
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

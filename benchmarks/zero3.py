@@ -28,7 +28,7 @@ from benchmarks.contestants import by_length, quiet
 from tests import tiny
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.config.machine import deepspeed_config
-from vlm_grpo.distributed.leaves import LeafModules
+from vlm_grpo.distributed.zero3 import LeafModules
 
 MOST_HOOKS, MOST_WITHOUT_PREFETCH = 600, 0.05
 LAYER_OF_THE_7B, GROUP = 233e6, 2  # parameters, and completions

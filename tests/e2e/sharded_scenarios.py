@@ -18,7 +18,7 @@ from tests import tiny
 from tests.training.fixtures import GROUP, fixed_rollouts, held_out_rows, stock_rows
 from tests.training.scripts import look, mixed_turns, scripted
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer, cli
-from vlm_grpo.distributed.leaves import LeafModules
+from vlm_grpo.distributed.zero3 import LeafModules
 from vlm_grpo.errors import VLMGRPOError
 
 # Unshuffled, rank 0 gets the even places: four prompts with images. Rank 1 gets text alone.

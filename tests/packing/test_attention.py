@@ -106,7 +106,7 @@ def test_the_start_up_check_passes_a_right_kernel_and_catches_a_wrong_one():
     cpu = torch.device("cpu")
     assert disagreement(CpuFlash(), cpu, torch.bfloat16, 64) is None
     assert disagreement(VarlenFlash(PlainVarlen()), cpu, torch.float32, 16) is None
-    assert "differs from SDPA" in disagreement(Unscaled(), cpu, torch.bfloat16, 64)
+    assert "differs from plain PyTorch" in disagreement(Unscaled(), cpu, torch.bfloat16, 64)
     assert "_flash_attention_forward" in disagreement(VarlenFlash(), cpu, torch.bfloat16, 64)
 
 

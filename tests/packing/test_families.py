@@ -154,7 +154,7 @@ def test_an_attention_keyword_that_we_do_not_implement_is_refused():
 
 @pytest.mark.slow
 def test_without_the_shared_prompt_none_of_our_attention_runs(saved, tmp_path, monkeypatch):
-    for replaced in ("hooks.swapped_attention", "tower.swapped_attention", "delta_net._forward"):
+    for replaced in ("hooks.swapped_attention", "delta_net._forward"):
         monkeypatch.setattr(f"vlm_grpo.packing.{replaced}", None)
     flags = {"keywords": {"rollout_func": None}, "freeze_vision_tower": True, "beta": 0.1}
     trainer = make_trainer(saved("qwen3_5"), tmp_path, share_prompt=False, **flags)

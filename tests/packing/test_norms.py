@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import moved_bytes
 from vlm_grpo.families.layers import PACKABLE, norms_of
-from vlm_grpo.packing.norms import FORWARDS
+from vlm_grpo.packing.forwards import NORM_FORWARDS
 
 BF16, FLOAT32, WIDTH = torch.bfloat16, torch.float32, 128
 FOLDERS = sorted({name.removesuffix("_text") for name in PACKABLE} | {"internvl"})
@@ -28,7 +28,7 @@ def built(name):
     for weight in norm.parameters():
         weight.data = (weight.data + 0.3 * torch.randn(WIDTH)).to(BF16).float()
     (form,) = (form for form, norms in norms_of(norm).items() if norms)
-    return norm, FORWARDS[form], [*torch.randn(1 + (form == "gated"), 512, WIDTH).to(BF16).float()]
+    return norm, NORM_FORWARDS[form], [*torch.randn(1 + (form == "gated"), 512, WIDTH).to(BF16).float()]
 
 
 def outcome(forward, norm, inputs, weights=FLOAT32, values=FLOAT32):

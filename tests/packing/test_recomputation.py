@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
-from vlm_grpo.packing import mlp
+from vlm_grpo.packing import forwards
 from vlm_grpo.packing.hooks import shared_prompt
 from vlm_grpo.packing.kernels import CpuFlash
 from vlm_grpo.packing.layout import PackedLayout
@@ -35,7 +35,7 @@ def backward(model):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_swiglu_equals_autograds_to_the_bit(dtype):
     *inputs, grad = (tensor.requires_grad_() for tensor in torch.randn(3, 7, 64).to(dtype).unbind())
-    outputs = mlp.SwiGLU.apply(*inputs), silu(inputs[0]) * inputs[1]
+    outputs = forwards.SwiGLU.apply(*inputs), silu(inputs[0]) * inputs[1]
     found, wanted = ([output, *torch.autograd.grad(output, inputs, grad)] for output in outputs)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
@@ -70,9 +70,9 @@ def test_the_saving_is_what_the_kept_results_are_counted_against(tmp_path):
     model, inner = load(tmp_path, 301, use_reentrant=False), TOKENS * 301
     with MostAtOnce(inner) as lean:
         backward(model)
-    with MostAtOnce(inner) as plain, patch.object(mlp, "is_swiglu", return_value=False):
+    with MostAtOnce(inner) as plain, patch.object(forwards, "is_swiglu", return_value=False):
         backward(model)
-    assert plain.most - lean.most == mlp.TENSORS_SAVED
+    assert plain.most - lean.most == forwards.TENSORS_SAVED
 
 
 def test_a_forward_of_the_users_own_is_left_in_place(tmp_path):

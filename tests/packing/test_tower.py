@@ -11,8 +11,8 @@ from tests.packing.test_attention import PlainVarlen
 from tests.training.fixtures import gradients, make_trainer
 from vlm_grpo.families import load_family
 from vlm_grpo.packing import windows
+from vlm_grpo.packing.hooks import segmented_tower
 from vlm_grpo.packing.kernels import CpuFlash, VarlenFlash
-from vlm_grpo.packing.tower import segmented_tower
 
 BLOCKS = 2
 

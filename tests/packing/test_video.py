@@ -9,9 +9,9 @@ from tests.engines.hf.test_engine import SEEDS, assert_same
 from vlm_grpo.engines.hf.engine import TransformersEngine, generate_plainly
 from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.packing.features import cache_features, lacking_features
+from vlm_grpo.packing.hooks import segmented_tower
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import packed_scores, padded_scores
-from vlm_grpo.packing.tower import segmented_tower
 from vlm_grpo.records import Sampling
 
 pytestmark = pytest.mark.parametrize("kind", tiny.VIDEO_KINDS)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.packing.test_attention import PlainVarlen, dense_attention
+from vlm_grpo.families.layers import Layer
 from vlm_grpo.packing import windows
 from vlm_grpo.packing.attention import segments_disagreement
 from vlm_grpo.packing.kernels import VarlenFlash
@@ -38,7 +39,7 @@ def test_each_path_equals_a_dense_mask(monkeypatch, window, whole_images, last_l
     tokens, skipped = LAYOUT.prefix_tokens + sum(LAYOUT.row_lengths), LAYOUT.prefix_tokens * last_layer
     inputs = [torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(tokens - skipped, 4), *[(tokens, 2)] * 2]]
     outputs = (
-        windows.attend_limited(*inputs, LAYOUT, 0.3, 0.0, window, whole_images),
+        windows.attend_in(Layer(None, window=window, whole_images=whole_images), LAYOUT, *inputs, 0.3),
         oracle(*inputs, window, whole_images),
     )
     grad = torch.randn_like(outputs[0])

@@ -122,10 +122,8 @@ def compare(checkpoint: Path, run: Identity, *, new_order: bool, reference_is_sa
         resume.account.append("The data order starts again, and unused rollouts are dropped (ignore_data_skip).")
     if saved.weights and saved.weights["start"] != run.weights["start"]:
         resume.account.append("Changed: the model that was loaded. The checkpoint's weights replace its own.")
-    resume.account += [
-        f"Kept: {name} stays {_shown(value)}, since the run is older than that flag."
-        for name, value in run.inherited.items()
-    ]
+    for name, value in run.inherited.items():
+        resume.account.append(f"Kept: {name} stays {_shown(value)}, since the run is older than that flag.")
     if resume.validation_due:
         resume.account.append("This step's validation had not finished, so it comes first.")
     if unchecked := _unchecked(saved, run):
@@ -189,10 +187,9 @@ def _other_weights(saved: Identity, run: Identity, reference_is_saved: bool) -> 
         return [f"the trainable weights have other names or shapes {model}"]
     if old["start"] != new["start"] and run.settings["lora"]:
         return [f"the adapter's base model has other weights {model}"]
-    if new["reference"] and not reference_is_saved:
-        judged_by = "reference" if old["reference"] else "start"  # a reference that is new must be the first model
-        if old[judged_by] != new[judged_by]:
-            return [f"the reference model has other weights {model}"]
+    judged_by = "reference" if old["reference"] else "start"  # a reference that is new must be the first model
+    if new["reference"] and not reference_is_saved and old[judged_by] != new[judged_by]:
+        return [f"the reference model has other weights {model}"]
     return []
 
 

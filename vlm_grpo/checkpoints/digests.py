@@ -98,10 +98,6 @@ def values_digest(weights: Iterable[Tensor], ranks: int) -> str:
     return digest(map(first_values, weights))
 
 
-def shapes_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
-    return digest(f"{name}{list(getattr(weight, 'ds_shape', weight.shape))}".encode() for name, weight in weights)
-
-
 def code_setting(name: str, kind: str = "reward") -> str:
     return f"the code digest of the {kind} {name}"
 

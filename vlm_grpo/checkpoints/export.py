@@ -15,21 +15,12 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from vlm_grpo.checkpoints.digests import values_digest
 from vlm_grpo.checkpoints.folders import MANIFEST, newest_whole, read_manifest, share_weights
-from vlm_grpo.families import family_from_pretrained
-from vlm_grpo.families.adapters import (
-    LOST_SHARE,
-    adapter_config,
-    base_of,
-    cast,
-    lost_to_rounding,
-    merge,
-    other_base,
-    sampled,
-)
+from vlm_grpo.families import adapters, family_from_pretrained
 from vlm_grpo.families.pretrained import load_model
 from vlm_grpo.families.stored import BASE_DIGEST, stored_tensors
 from vlm_grpo.families.weight_names import engine_view
 from vlm_grpo.runlog.settings import trained_settings, write_settings
+from vlm_grpo.terminal import tell
 
 UNUSED, INDEX = "model-unused.safetensors", "model.safetensors.index.json"
 HEAD = "lm_head.weight"  # a tied one may be stored or not
@@ -38,26 +29,25 @@ HEAD = "lm_head.weight"  # a tied one may be stored or not
 def export(run: Path, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool, revision: str | None) -> None:
     """With no `dtype`, nothing is rounded."""
     family = family_from_pretrained(str(run), trust_remote_code=trust_remote_code, revision=revision)
-    settings, is_adapter = trained_settings(run), adapter_config(str(run))
+    settings, is_adapter = trained_settings(run), adapters.adapter_config(str(run))
     model = load_model(str(run), torch.float32 if is_adapter else "auto", trust_remote_code, revision)
     trained_dtype = torch.bfloat16 if settings.get("dtype") == "bfloat16" else model.dtype
     if is_adapter:
         _check_base(run, model)
-        start = stored_tensors(*base_of(str(run), revision))
-        model, lost = merge(model, dtype or torch.float32)
+        start = stored_tensors(*adapters.base_of(str(run), revision))
+        model, lost = adapters.merge(model, dtype or torch.float32)
     else:
         _restore_masters(run, model)
         start = stored_tensors(settings.get("model_name_or_path") or str(run), settings.get("model_revision"))
         trained = revert_weight_conversion(model, model.state_dict())  # under the files' names
         names = [name for name in start if name in trained and trained[name].shape == start[name].shape]
-        old, new = (sampled([tensors[name] for name in names]) for tensors in (start, trained))
-        lost = lost_to_rounding(old, new, dtype or model.dtype)
-        cast(model, dtype or model.dtype)
-    if model.dtype == torch.float32 and lost >= LOST_SHARE:
-        print(
+        old, new = (adapters.sampled([tensors[name] for name in names]) for tensors in (start, trained))
+        lost = adapters.lost_to_rounding(old, new, dtype or model.dtype)
+        adapters.cast(model, dtype or model.dtype)
+    if model.dtype == torch.float32 and lost >= adapters.LOST_SHARE:
+        tell(
             f"Load this model in float32. In bfloat16, which vLLM uses by default, {lost:.0%} of the weights that "
-            "training changed round back to their old values.",
-            file=sys.stderr,
+            "training changed round back to their old values."
         )
     engine_view(family, model, trained_dtype).build_into(model)
     model.save_pretrained(folder)
@@ -78,7 +68,7 @@ def _check_base(run: Path, model: PeftModel) -> None:
     base = [weight for name, weight in model.named_parameters() if ".default." not in name]
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     if manifest["weights"]["start"] not in (values_digest((w.to(d) for w in base), manifest["ranks"]) for d in dtypes):
-        raise other_base(str(run), model.name_or_path)
+        raise adapters.other_base(str(run), model.name_or_path)
 
 
 def _restore_masters(run: Path, model: PreTrainedModel) -> None:
@@ -90,7 +80,7 @@ def _restore_masters(run: Path, model: PreTrainedModel) -> None:
 
             with redirect_stdout(sys.stderr):
                 masters = get_fp32_state_dict_from_zero_checkpoint(latest.parent, exclude_frozen_parameters=True)
-            cast(model, torch.float32).load_state_dict(masters, strict=False)
+            adapters.cast(model, torch.float32).load_state_dict(masters, strict=False)
             return
 
 

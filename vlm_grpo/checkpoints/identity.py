@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
 from vlm_grpo.checkpoints import version1
-from vlm_grpo.checkpoints.digests import DIGEST_BYTES, digest, row_digests, shapes_digest, values_digest
+from vlm_grpo.checkpoints.digests import DIGEST_BYTES, digest, row_digests, values_digest
 from vlm_grpo.checkpoints.folders import Settings, read_manifest
 from vlm_grpo.data import DataArguments
 from vlm_grpo.data.load import scan_train_set
@@ -51,10 +51,8 @@ class Identity:
         if manifest["version"] == 1:
             flags, adapter = version1.flags_and_adapter(checkpoint, manifest)
             return cls(comparable(flags | {name: manifest[name] for name in LAYOUT}, adapter), weights={}, rows=None)
-        rows = None
-        if ROWS_FILE in manifest["files"]:
-            joined = (checkpoint / ROWS_FILE).read_bytes()
-            rows = [joined[start : start + DIGEST_BYTES] for start in range(0, len(joined), DIGEST_BYTES)]
+        joined = (checkpoint / ROWS_FILE).read_bytes() if ROWS_FILE in manifest["files"] else b""
+        rows = [joined[start : start + DIGEST_BYTES] for start in range(0, len(joined), DIGEST_BYTES)] or None
         return cls(manifest["settings"], manifest["weights"], rows, manifest["inherited"], manifest["dropped"])
 
 
@@ -83,7 +81,8 @@ def identify(
     }
     parts = [row_digests(rows.dataset, ranks) for rows in facts.training_sets]
     rows = None if None in parts else [row for part in parts for row in part or ()]
-    trainable = shapes_digest(item for item in model.named_parameters() if item[1].requires_grad)
+    shapes = {name: list(getattr(w, "ds_shape", w.shape)) for name, w in model.named_parameters() if w.requires_grad}
+    trainable = digest(f"{name}{shape}".encode() for name, shape in shapes.items())
     identity = Identity(comparable(flags, adapter), weights | {"trainable": trainable}, rows)
     if checkpoint:
         identity.inherited = inherited_flags(checkpoint)

@@ -1,6 +1,5 @@
 """A run's checkpoints, for both trainers: which one it resumes, whether it may, and how the next is written."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import CheckpointError
 from vlm_grpo.planning.disk import check_disk
 from vlm_grpo.planning.run import Weights
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import tell
 
 Writer = Callable[[Path], None]
 
@@ -146,4 +145,4 @@ class Checkpoints:
 
     def tell(self, text: str) -> None:
         if self.ranks.is_main:
-            print(printable(text), file=sys.stderr, flush=True)
+            tell(text)

@@ -90,17 +90,15 @@ def _load_rollouts(resume: Resume, step: Step) -> str | None:
     sampled = [group for part in ahead for group in part["rollouts"] or ()]
     if is_stale([index for part in ahead for index in part["indices"]], sampled):
         ahead = [part | {"rollouts": None} for part in ahead]  # the same rows are sampled again
-    for groups in [update["groups"] for update in updates] + [part["rollouts"] or [] for part in ahead]:
-        for group in groups:
-            group["index"] = rows.number(group["index"])
+    for group in unused + sampled:
+        group["index"] = rows.number(group["index"])
     for part in ahead:
         part["indices"] = _filled_up([rows.number(index) for index in part["indices"]], feed)
     with ranks.together():
         step.rollouts.rows = deque(row for part in ahead for row in _load_rows(part, feed))
-        loaded = [
-            Update(**update | {"groups": [list(_load_trajectories(group, feed)) for group in update["groups"]]})
-            for update in updates
-        ]
+        for update in updates:
+            update["groups"] = [list(_load_trajectories(group, feed)) for group in update["groups"]]
+        loaded = [Update(**update) for update in updates]
     step.updates = deque(loaded[number] for number in order)
     return news
 
@@ -191,15 +189,14 @@ def _dump_span(span: Span) -> State:
     return {name: getattr(span, name) for name in TOKEN_FIELDS} | {"media": list(map(_dump_media, span.media))}
 
 
-def _span_fields(state: State) -> State:
-    return state | {"media": list(map(_load_media, state["media"]))}
-
-
 def _dump_media(media: Media) -> State:
     pixels = torch.from_numpy(np.array(media.image))
     return {"pixels": pixels, "original_size": media.original_size, "crop": media.crop and asdict(media.crop)}
 
 
-def _load_media(state: State) -> Media:
-    image = Image.fromarray(state["pixels"].numpy())
-    return Media(image, state["original_size"], state["crop"] and Crop(**state["crop"]))
+def _span_fields(state: State) -> State:
+    media = [
+        Media(Image.fromarray(each["pixels"].numpy()), each["original_size"], each["crop"] and Crop(**each["crop"]))
+        for each in state["media"]
+    ]
+    return state | {"media": media}

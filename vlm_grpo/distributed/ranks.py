@@ -63,25 +63,19 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """If the block raises on any rank, raise on all. The block itself must not wait for other ranks."""
         failure: Exception | None = None
+        report: VLMGRPOError | None = None  # the failure in a form that can be sent
         try:
             yield
+        except VLMGRPOError as error:
+            failure, report = error, type(error)(str(error))
         except Exception as error:
-            failure = error
-        reports = [report for report in self.gather(self._describe(failure)) if report is not None]
-        if not reports:
-            return
-        raised = failure or reports[0]
-        raised.on_every_rank = True  # type: ignore[attr-defined]  # as `VLMGRPOError.everywhere` marks ours
-        raise raised
+            failure, report = error, TrainingError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
+        if reports := [each for each in self.gather(report) if each is not None]:
+            raised = failure or reports[0]
+            raised.on_every_rank = True  # type: ignore[attr-defined]  # as `VLMGRPOError.everywhere` marks ours
+            raise raised
 
     def leave_at_exit(self) -> None:
         """For a run that has ended well: after a failure, closing the process groups could wait for a dead peer."""
         if self.group is not None:
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-
-    def _describe(self, error: Exception | None) -> VLMGRPOError | None:
-        if error is None:
-            return None
-        if isinstance(error, VLMGRPOError):
-            return type(error)(str(error))
-        return TrainingError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")

@@ -103,6 +103,9 @@ class Family:
         """The length of a prompt with videos, and its visual tokens, without decoding them. None for other rows."""
         return None
 
+    def visual_tokens(self, ids: Sequence[int]) -> int:
+        return sum(token in self.banned_ids for token in ids)
+
     def encode_reply(self, example: Example, text: str, images: Sequence[Image.Image] = ()) -> Span:
         """What the model reads between two of its turns. `text` is rendered, with one placeholder per image."""
         return self._span(example, text, self.template.tokenize(text), images, {})
@@ -132,7 +135,7 @@ class Family:
         return Span(ids, media, vision, list(clips.values()), engine_ids=engine_ids, positions=positions)
 
     def _prompt(self, example: Example, text: str, span: Span) -> Prompt:
-        self._check_length(example, len(span.ids), sum(token in self.banned_ids for token in span.ids))
+        self._check_length(example, len(span.ids), self.visual_tokens(span.ids))
         return Prompt(**vars(span), example=example, text=text.replace(SEAM, ""))
 
     def _shown_alone(self, example: Example, images: Sequence[Image.Image]) -> Expanded:

@@ -26,7 +26,7 @@ class OtherVision(Family):
         while count < len(example.images) and self.max_prompt_length and tokens <= self.max_prompt_length:
             blanks = [Image.new("RGB", self._target_size(*image.size)) for image in example.images[:count]]
             ids = self._shown_alone(example, blanks)[0]
-            tokens, count = sum(token in self.banned_ids for token in ids), 2 * count
+            tokens, count = self.visual_tokens(ids), 2 * count
         return tokens
 
     def _expand(self, example: Example, text: str, shown: Shown, **options: bool) -> Expanded:

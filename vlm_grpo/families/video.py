@@ -57,7 +57,7 @@ class VideoFamily(Family):
     def _count(self, example: Example, filled: str) -> tuple[int, int]:
         """All tokens and the visual ones, of a text that has its videos expanded and one placeholder per image."""
         ids, more = self.template.tokenize(filled), self._image_tokens(example) - len(example.images)
-        return len(ids) + more, sum(token in self.banned_ids for token in ids) + more
+        return len(ids) + more, self.visual_tokens(ids) + more
 
     def _decode(self, plan: ClipPlan, images_before: int) -> Clip:
         frames, times = plan.video.sample(plan.size, self.frames_per_patch), plan.video.times(self.frames_per_patch)

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import pad
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
-from vlm_grpo.distributed.gathering import unsharded
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.distributed.zero3 import unsharded
 from vlm_grpo.families import Family
 from vlm_grpo.grpo.batches import MicroBatch, Trajectories, equal_sets, shape_of, spans_with_images
 from vlm_grpo.grpo.meter import Meter
@@ -19,9 +19,10 @@ from vlm_grpo.packing import budget
 from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.packing.cpu_linear import fast_cpu_linear
 from vlm_grpo.packing.features import cache_features, lacking_features
+from vlm_grpo.packing.hooks import segmented_tower
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import TokenScores, packed_scores, padded_scores
-from vlm_grpo.packing.tower import segmented_tower
+from vlm_grpo.records import Completion
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ class Passes:
         pieces = [Piece(rows[0].prompt, [row.completion for row in rows]) for rows in computed]
         has_target = any(any(row.completion.loss_mask) for row in batch.rows)
         if not has_target or (batch.needs_tower and not spans_with_images(computed)):
-            pieces.append(Piece(self._fillers[batch.needs_tower], [[self.family.tokenizer.eos_token_id]]))
+            ending = Completion.of([self.family.tokenizer.eos_token_id], None, truncated=False)
+            pieces.append(Piece(self._fillers[batch.needs_tower], [ending]))
         run, options = packed_scores if self.packed else padded_scores, self._sampled_from(computed) | options
         with self._kernels(bare), run(model, bare, self.family, pieces, **options) as scores:
             yield scores.at(batch.sources().to(scores.logps.device) if computed else slice(0))

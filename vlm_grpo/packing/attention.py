@@ -67,7 +67,7 @@ class MergedAttention(torch.autograd.Function):
         prefix, skipped = layout.prefix_tokens, len(key) - len(query)
         own_lengths = layout.row_lengths if skipped else layout.prefix_lengths + layout.row_lengths
         own = Segments(own_lengths, own_lengths, True, scale)
-        shared = Segments(layout.reader_lengths, layout.prefix_lengths, False, scale)
+        shared = Segments(tuple(map(sum, layout.completion_lengths)), layout.prefix_lengths, False, scale)
         ctx.plan = kernel, own, shared, prefix, skipped
         if kept:
             output, lse = kept.pop()

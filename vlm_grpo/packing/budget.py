@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GroupLengths:
-    """A group's lengths."""
-
     prefix: int
     completions: tuple[int, ...]
 
@@ -31,22 +29,18 @@ def by_tokens(shapes: Sequence[GroupLengths], budget: int, at_least: int = 1) ->
     A group is split only if it is over the budget, since each part pays for the prefix again. One completion is never
     split, so a prompt and completion that are over the budget go alone.
     """
-    parts = [
-        (group, rows)
-        for group, shape in enumerate(shapes)
-        for rows in _fill(shape.completions, budget - shape.prefix, 1)
-    ]
+    parts: Selection = []
+    for group, shape in enumerate(shapes):
+        parts += [(group, rows) for rows in _fill(shape.completions, budget - shape.prefix, 1)]
     bins = _fill([shapes[group].tokens(rows) for group, rows in parts], budget, at_least)
     return [[parts[number] for number in numbers] for numbers in bins]
 
 
 def by_padded_tokens(shapes: Sequence[GroupLengths], budget: int) -> list[Selection]:
     """The same for padded rows, where a micro-batch costs its rows × its longest row."""
-    every = [
-        (shape.prefix + 1 + length, group, row)
-        for group, shape in enumerate(shapes)
-        for row, length in enumerate(shape.completions)
-    ]
+    every = []
+    for group, shape in enumerate(shapes):
+        every += [(shape.prefix + 1 + length, group, row) for row, length in enumerate(shape.completions)]
     every.sort(reverse=True)
     batches, start = [], 0
     while start < len(every):

@@ -15,13 +15,9 @@ LEAST_WEIGHTS = 100_000  # a smaller layer gains less than the call costs
 def fast_cpu_linear(model: nn.Module) -> AbstractContextManager[int]:
     """Within the block. On any other device, and in any other precision, it does nothing."""
     applies = IS_FASTER and not torch.is_autocast_enabled("cpu")
-    layers = filter(_gains, model.modules() if applies else ())
+    linear = [layer for layer in model.modules() if type(layer) is nn.Linear and layer.weight.is_cpu] if applies else []
+    layers = [each for each in linear if each.weight.dtype == torch.float32 and each.weight.numel() >= LEAST_WEIGHTS]
     return swapped_forward(layers, lambda layer, x: _Linear.apply(x, layer.weight, layer.bias))
-
-
-def _gains(layer: nn.Module) -> bool:
-    weight = layer.weight if type(layer) is nn.Linear else None
-    return weight is not None and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= LEAST_WEIGHTS
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn.functional import conv2d, pad, softplus
 from transformers.activations import ACT2FN
 
 from vlm_grpo.families.layers import Layer
-from vlm_grpo.packing.delta_rule import repeat_heads, rule_for
+from vlm_grpo.packing.delta_rule import rule_for
 from vlm_grpo.packing.layout import PackedLayout
 
 Recurrence = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
@@ -50,7 +50,7 @@ def run_packed(
     net: Any, projections: Tensor, log_decay: Tensor, beta: Tensor, layout: PackedLayout
 ) -> tuple[Tensor, Tensor]:
     """The outputs, and each prefix's final state, [N, H, K, V]."""
-    spaced, own = _spaced_row(layout, net.conv_kernel_size - 1, projections.device)
+    spaced, own, owners = _spaced_row(layout, net.conv_kernel_size - 1, projections.device)
     convolved = convolve(net, pad(projections, (0, 0, 0, 1)).index_select(0, spaced)[None])[0].index_select(0, own)
     tensors = (*grouped_heads(net, convolved), log_decay, beta)
     sizes = [layout.prefix_tokens, sum(layout.row_lengths)]
@@ -58,8 +58,7 @@ def run_packed(
     rule = rule_for(net, convolved.device, convolved.dtype)
     output, states = rule(*prefixes, layout.prefix_lengths, None)
     if layout.row_lengths:  # autograd sums the completions' gradients into their prefix's state
-        forked = states[_on_device(layout.owners, states.device)]
-        output = torch.cat([output, rule(*completions, layout.row_lengths, forked)[0]])
+        output = torch.cat([output, rule(*completions, layout.row_lengths, states[owners])[0]])
     return output, states
 
 
@@ -77,29 +76,14 @@ def grouped_heads(net: Any, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return query, key, value.unflatten(1, (net.num_v_heads, -1))
 
 
-def split_heads(net: Any, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same with H heads each."""
-    return repeat_heads(*grouped_heads(net, convolved))
-
-
-def prefix_tails(layout: PackedLayout, lead: int) -> Tensor:
-    """[N, lead]: where each prefix's last tokens are. A prefix that is too short begins with the place past the row."""
-    ends = torch.tensor([0, *accumulate(layout.prefix_lengths)])
-    tails = ends[1:, None] + torch.arange(-lead, 0)
-    return tails.masked_fill(tails < ends[:-1, None], layout.prefix_tokens + sum(layout.row_lengths))
-
-
 @lru_cache(maxsize=2)  # every layer asks for the same ones
-def _spaced_row(layout: PackedLayout, lead: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The row with a lead-in before each segment, as places in it, and where its own tokens are once convolved."""
-    lengths, tails = layout.prefix_lengths + layout.row_lengths, prefix_tails(layout, lead)
+def _spaced_row(layout: PackedLayout, lead: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The row with a lead-in before each segment, as places in it; where its tokens are once convolved; the owners."""
+    lengths, ends = layout.prefix_lengths + layout.row_lengths, torch.tensor([0, *accumulate(layout.prefix_lengths)])
+    tails = ends[1:, None] + torch.arange(-lead, 0)  # [N, lead], each prefix's last tokens
+    tails = tails.masked_fill(tails < ends[:-1, None], sum(lengths))  # before a prefix, the zeros past the row
     leads = [*torch.full_like(tails, sum(lengths)), *tails[list(layout.owners)]]
     segments = torch.arange(sum(lengths)).split(lengths)
     spaced = torch.cat([part for pair in zip(leads, segments, strict=True) for part in pair])
     own = torch.cat([segment + lead * number for number, segment in enumerate(segments)])
-    return spaced.to(device), own.to(device)
-
-
-@lru_cache(maxsize=2)
-def _on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(numbers, device=device)
+    return spaced.to(device), own.to(device), torch.tensor(layout.owners, device=device)

@@ -95,10 +95,8 @@ def _choose(in_torch: Callable[..., Any], device: torch.device, dtype: torch.dty
     if device.type != "cuda":
         return slow
     fast = partial(varlen_rule, _fla_kernel, slow)
-    if find_spec("fla") is None:
-        fault: str | None = "it is not installed: pip install flash-linear-attention"
-    else:
-        fault = rule_disagreement(fast, slow, device, dtype, sizes)
+    missing = "it is not installed: pip install flash-linear-attention"
+    fault = rule_disagreement(fast, slow, device, dtype, sizes) if find_spec("fla") else missing
     if fault:
         logger.warning("flash-linear-attention cannot be used (%s). The delta rule runs in PyTorch, far slower.", fault)
     return slow if fault else fast
@@ -122,4 +120,4 @@ def rule_disagreement(fast: Rule, slow: Rule, device: torch.device, dtype: torch
 
     tokens = sum(prefixes + completions)
     shapes = [*[(tokens, key_heads, key_size)] * 2, (tokens, heads, value_size), *[(tokens, heads)] * 2]
-    return difference(partial(forked, fast), partial(forked, slow), shapes, device, dtype, "PyTorch")
+    return difference(partial(forked, fast), partial(forked, slow), shapes, device, dtype)

@@ -1,7 +1,8 @@
 """How a Transformers model is made to run a packed row: its attention is swapped for the length of a block."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from types import MethodType
 from typing import Any
 
@@ -10,14 +11,17 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from vlm_grpo.errors import ConfigError
+from vlm_grpo.families import Family
 from vlm_grpo.families.layers import Layer, layers_of, norms_of, window_of
-from vlm_grpo.packing import mlp, norms
-from vlm_grpo.packing.attention import Kept, attend
+from vlm_grpo.packing.attention import Kept
 from vlm_grpo.packing.delta_net import own_recurrence, run_packed
+from vlm_grpo.packing.forwards import NORM_FORWARDS, TENSORS_SAVED, is_swiglu, lean_mlp
+from vlm_grpo.packing.kernels import Forward, Segments
 from vlm_grpo.packing.layout import PackedLayout
-from vlm_grpo.packing.windows import attend_limited, is_plain
+from vlm_grpo.packing.windows import attend_in, attend_segments
 
 NAME = "shared_prompt"  # with "flash" in it, Transformers would prepare inputs for its own flash kernels
+TOWER_NAME = "segmented_flash"  # Transformers passes the segments' bounds only to an attention with "flash" in its name
 # Keywords of the model's own call, which reach the attention and mean nothing to it.
 PASSED_THROUGH = {"position_ids", "use_cache", "return_dict", "logits_to_keep", "output_router_logits"}
 
@@ -52,12 +56,42 @@ def _attention(
         return attender(module.layer_idx, query, key, value, scaling, dropout)[None], None
 
 
+def _tower_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    cu_seq_lens_q: Tensor,
+    scaling: float,
+    dropout: float,
+    **_: object,
+) -> tuple[Tensor, None]:
+    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        return attend_segments(query, key, value, _segments(cu_seq_lens_q, scaling), dropout)[None], None
+
+
+@lru_cache(maxsize=2)  # the blocks share two tensors, for images and for windows, and reading one waits for the GPU
+def _segments(bounds: Tensor, scale: float) -> Segments:
+    lengths = tuple(bounds.diff().tolist())
+    return Segments(lengths, lengths, False, scale)
+
+
 AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(TOWER_NAME, _tower_attention)
 
 
 def own_attention(model: Any) -> AbstractContextManager[None]:
     """Within the block, the language model's attention is the `attender` that each call passes. The tower's stays."""
     return swapped_attention(model.get_decoder().config, NAME)
+
+
+def segmented_tower(model: Any, family: Family) -> AbstractContextManager[None]:
+    """The tower attends once per layer, not once per image or window. A backward pass belongs inside the block."""
+    config: Any = family.tower(model)[0].config if family.tower_takes_segments else None
+    keeps_its_own = config is None or "flash" in config._attn_implementation
+    return nullcontext() if keeps_its_own else swapped_attention(config, TOWER_NAME)
 
 
 @contextmanager
@@ -71,7 +105,7 @@ def swapped_attention(config: Any, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def swapped_forward(modules: Iterable[nn.Module], forward: Callable[..., Tensor]) -> Iterator[int]:
+def swapped_forward(modules: Iterable[nn.Module], forward: Forward) -> Iterator[int]:
     """Yields how many were swapped. A module whose `forward` a user or a library has replaced is left alone."""
     plain = [module for module in modules if "forward" not in vars(module)]
     for module in plain:
@@ -81,21 +115,6 @@ def swapped_forward(modules: Iterable[nn.Module], forward: Callable[..., Tensor]
     finally:
         for module in plain:
             del module.forward
-
-
-def attend_in(
-    layer: Layer,
-    layout: PackedLayout,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    dropout: float = 0.0,
-    kept: Kept | None = None,
-) -> Tensor:
-    if is_plain(layout, layer.window, layer.whole_images):
-        return attend(query, key, value, layout, scale, dropout, kept)
-    return attend_limited(query, key, value, layout, scale, dropout, layer.window, layer.whole_images)
 
 
 @contextmanager
@@ -136,7 +155,7 @@ def shared_prompt(
         ExitStack() as hooks,
     ):
         for form, modules in norms_of(model).items():
-            hooks.enter_context(swapped_forward(modules, norms.FORWARDS[form]))
+            hooks.enter_context(swapped_forward(modules, NORM_FORWARDS[form]))
         for module in [] if whole_last_layer else skipping:
             hooks.enter_context(module.register_forward_pre_hook(drop_unscored))
             hooks.enter_context(module.register_forward_hook(restore_unscored))
@@ -151,9 +170,9 @@ def _less_recomputation(layers: Sequence[Layer]) -> Iterator[dict[int, Kept]]:
     Yields a place for the result of each checkpointed layer that the saving pays for, so the peak does not rise.
     """
     mlps = [layer.block.mlp for layer in layers]
-    with swapped_forward(filter(mlp.is_swiglu, mlps), mlp.lean_forward) as lean:
+    with swapped_forward(filter(is_swiglu, mlps), lean_mlp) as lean:
         pays = lean == len(layers) and torch.is_grad_enabled()
-        saved = mlp.TENSORS_SAVED * mlps[0].gate_proj.out_features if pays else 0
+        saved = TENSORS_SAVED * mlps[0].gate_proj.out_features if pays else 0
         kept: dict[int, Kept] = {}
         for number, layer in reversed(list(enumerate(layers))):
             if saved > 0 and layer.attention and layer.block.gradient_checkpointing and layer.block.training:

@@ -8,13 +8,16 @@ and the log-sum-exp. `backward` may be given those of a softmax over more keys.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+Forward = Callable[..., Tensor]
+
+_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 TOLERANCE = 0.03  # of a tensor's norm: far above bf16's rounding, and far below a wrong mask
 
 
@@ -30,7 +33,7 @@ class Segments:
 class VarlenFlash:
     """FlashAttention-2's variable-length kernel: all segments in one launch."""
 
-    def __init__(self, ops: Any = aten) -> None:
+    def __init__(self, ops: Any = torch.ops.aten) -> None:
         self.ops = ops
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
@@ -72,23 +75,19 @@ class CpuFlash:
     def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
         output = query.new_empty(query.shape)
         lse = query.new_empty(query.size(1), len(query), dtype=torch.promote_types(query.dtype, torch.float32))
-        for rows, columns in _slices(segments):
+        for rows, columns in zip(_slices(segments.query_lengths), _slices(segments.key_lengths), strict=True):
             inputs = batched(query[rows], key[columns], value[columns])
-            result = aten._scaled_dot_product_flash_attention_for_cpu(
-                *inputs, 0.0, segments.causal, scale=segments.scale
-            )
-            output[rows], lse[:, rows] = result[0][0].transpose(0, 1), result[1][0]
+            part, part_lse = _cpu_forward(*inputs, 0.0, segments.causal, scale=segments.scale)
+            output[rows], lse[:, rows] = part[0].transpose(0, 1), part_lse[0]
         return output, lse
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, segments: Segments
     ) -> tuple[Tensor, Tensor, Tensor]:
         grads = query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
-        for rows, columns in _slices(segments):
+        for rows, columns in zip(_slices(segments.query_lengths), _slices(segments.key_lengths), strict=True):
             inputs = batched(grad[rows], query[rows], key[columns], value[columns], output[rows])
-            parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, lse[None, :, rows], 0.0, segments.causal, scale=segments.scale
-            )
+            parts = _cpu_backward(*inputs, lse[None, :, rows], 0.0, segments.causal, scale=segments.scale)
             for target, where, part in zip(grads, (rows, columns, columns), parts, strict=True):
                 target[where] = part[0].transpose(0, 1)
         return grads
@@ -97,11 +96,8 @@ class CpuFlash:
 Kernel = VarlenFlash | CpuFlash
 
 
-def _slices(segments: Segments) -> list[tuple[slice, slice]]:
-    def spans(lengths: tuple[int, ...]) -> list[slice]:
-        return [slice(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
-
-    return list(zip(spans(segments.query_lengths), spans(segments.key_lengths), strict=True))
+def _slices(lengths: Sequence[int]) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise([0, *accumulate(lengths)])]
 
 
 def batched(*tensors: Tensor) -> list[Tensor]:
@@ -109,12 +105,7 @@ def batched(*tensors: Tensor) -> list[Tensor]:
 
 
 def difference(
-    fast: Callable[..., Tensor],
-    slow: Callable[..., Tensor],
-    shapes: Sequence[tuple[int, ...]],
-    device: torch.device,
-    dtype: torch.dtype,
-    twin: str = "SDPA",
+    fast: Forward, slow: Forward, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype
 ) -> str | None:
     """Run both forwards and backwards on random inputs of these shapes, and say what is wrong with `fast`."""
     generator = torch.Generator().manual_seed(0)
@@ -135,4 +126,4 @@ def difference(
             return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
     errors = [(a.float() - b).norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
     worst = torch.stack(errors).max().item()
-    return None if worst < TOLERANCE else f"it differs from {twin} by {worst:.0%}"
+    return None if worst < TOLERANCE else f"it differs from plain PyTorch by {worst:.0%}"

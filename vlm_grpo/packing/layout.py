@@ -8,7 +8,7 @@ An episode is one completion. Its replies, images included, stand in its segment
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlm_grpo.families.base import IGNORED
-from vlm_grpo.records import Completion, Prompt, Span
+from vlm_grpo.families.base import FILLER, IGNORED
+from vlm_grpo.records import Completion, Prompt, Span, Turn
 
 Spans = tuple[tuple[int, int], ...]  # starts and ends
 
@@ -27,14 +27,7 @@ class Piece:
     """A prompt with some or all of its group's completions."""
 
     prompt: Prompt
-    completions: Sequence[Completion | Sequence[int]]  # plain ids are one turn
-
-    @cached_property
-    def rows(self) -> list[Completion]:
-        return [
-            each if isinstance(each, Completion) else Completion.of(list(each), None, truncated=False)
-            for each in self.completions
-        ]
+    rows: Sequence[Completion]
 
 
 def spans_of(pieces: Sequence[Piece]) -> list[Span]:
@@ -72,11 +65,6 @@ class PackedLayout:
     def row_lengths(self) -> tuple[int, ...]:
         """Every completion's length, in order."""
         return tuple(length for lengths in self.completion_lengths for length in lengths)
-
-    @cached_property
-    def reader_lengths(self) -> tuple[int, ...]:
-        """For each piece, the completion tokens that read its prefix."""
-        return tuple(map(sum, self.completion_lengths))
 
     @cached_property
     def owners(self) -> tuple[int, ...]:
@@ -126,3 +114,23 @@ def pack(pieces: Sequence[Piece], device: torch.device) -> PackedRow:
         targets[None].to(device),
         scored,
     )
+
+
+# A mixture of experts routes each token by itself, so sharing a prefix changes only its balancing loss. That counts the
+# tokens of padded rows: a prefix once per completion, and each completion's last token, which `pack` leaves out.
+
+
+def with_last_tokens(pieces: Sequence[Piece]) -> list[Piece]:
+    """Each completion gets one more target, which is not scored, and so its last token becomes an input."""
+    last = Turn([IGNORED], None)
+    return [Piece(piece.prompt, [replace(row, turns=[*row.turns, last]) for row in piece.rows]) for piece in pieces]
+
+
+def token_weights(pieces: Sequence[Piece], device: torch.device) -> Tensor:
+    """[1, T], which the balancing loss takes as the attention mask. A filler counts only where nothing else does."""
+    counts = [piece.prompt.example.index != FILLER for piece in pieces]
+    counts = counts if any(counts) else [True] * len(pieces)
+    weights = [count * len(piece.rows) for count, piece in zip(counts, pieces, strict=True)] + counts
+    lengths = [len(piece.prompt.ids) - 1 for piece in pieces]
+    lengths += [sum(len(row.ids) for row in piece.rows) for piece in pieces]
+    return torch.tensor(weights).repeat_interleave(torch.tensor(lengths))[None].to(device)

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from vlm_grpo.families import Family
 from vlm_grpo.families.base import IGNORED
-from vlm_grpo.packing.experts import token_weights, with_last_tokens
 from vlm_grpo.packing.hooks import shared_prompt
-from vlm_grpo.packing.layout import PackedLayout, Piece, labels_of, pack, spans_of
+from vlm_grpo.packing.layout import PackedLayout, Piece, labels_of, pack, spans_of, token_weights, with_last_tokens
 from vlm_grpo.records import Completion, Prompt
 
 MOST_LISTED = 1024  # banned or allowed tokens, each of which costs a value per token of the micro-batch
@@ -47,13 +46,12 @@ def packed_scores(
     model: Any, bare: Any, family: Family, pieces: Sequence[Piece], **options: Any
 ) -> Iterator[TokenScores]:
     """Run `model`, which may wrap the Transformers model `bare`. A backward pass belongs inside the block."""
-    written = _written(pieces)
-    if balances := bool(options.get("output_router_logits")):
-        pieces = with_last_tokens(pieces)
-        options["attention_mask"] = token_weights(pieces, bare.device)
-    row = pack(pieces, bare.device)
-    head = _Head(family, row.targets, written, options.pop("suppressed", ()), options.pop("support_ids", None))
-    layout = PackedLayout.of(pieces, family.whole_image_ids)
+    balances = bool(options.get("output_router_logits"))
+    computed = with_last_tokens(pieces) if balances else pieces
+    if balances:
+        options["attention_mask"] = token_weights(computed, bare.device)
+    row, layout = pack(computed, bare.device), PackedLayout.of(computed, family.whole_image_ids)
+    head = _Head(family, row.targets, pieces, options)
     with shared_prompt(bare, layout, family.layers(bare), balances, row.scored) as attender:
         output = model(
             input_ids=family.model_ids(row.input_ids),
@@ -62,7 +60,6 @@ def packed_scores(
             attender=attender,
             shift_labels=row.targets,
             **head.options,
-            **options,
         )
         yield head.scores(output)
 
@@ -73,9 +70,8 @@ def padded_scores(
 ) -> Iterator[TokenScores]:
     """The same with a row, and a copy of the prompt and its images, for each completion."""
     inputs = padded_rows(family, [(piece.prompt, row) for piece in pieces for row in piece.rows], device=bare.device)
-    suppressed, support_ids = options.pop("suppressed", ()), options.pop("support_ids", None)
-    head = _Head(family, inputs["labels"], _written(pieces), suppressed, support_ids)
-    yield head.scores(model(**inputs, **head.options, **options))
+    head = _Head(family, inputs["labels"], pieces, options)
+    yield head.scores(model(**inputs, **head.options))
 
 
 def padded_rows(family: Family, rows: Sequence[tuple[Prompt, Completion]], **options: Any) -> dict[str, Any]:
@@ -87,19 +83,15 @@ def padded_rows(family: Family, rows: Sequence[tuple[Prompt, Completion]], **opt
     return inputs
 
 
-def _written(pieces: Sequence[Piece]) -> Tensor:
-    return torch.tensor([own for piece in pieces for row in piece.rows for own in row.loss_mask], dtype=torch.bool)
-
-
 class _Head:
     """What to ask of the fused head, so that its log-probs can be compared with an engine's."""
 
-    def __init__(
-        self, family: Family, labels: Tensor, written: Tensor, suppressed: Sequence[int], support_ids: Tensor | None
-    ) -> None:
-        """`written` says which completion tokens have a label. `support_ids` is [tokens, K], for all but a filler's."""
+    def __init__(self, family: Family, labels: Tensor, pieces: Sequence[Piece], options: dict[str, Any]) -> None:
+        """`options` go to the model, but for `suppressed` ids and `support_ids`, [tokens, K] without a filler's."""
+        self.options = options | {"fused_lm_head": True}
+        suppressed, support_ids = self.options.pop("suppressed", ()), self.options.pop("support_ids", None)
+        written = torch.tensor([own for piece in pieces for row in piece.rows for own in row.loss_mask]).bool()
         self.written = None if written.all() else written.to(labels.device)
-        self.options: dict[str, Any] = {"fused_lm_head": True}
         self.lists_allowed = self.comparable = False
         if support_ids is not None:  # no banned token is among them
             own = nn.functional.pad(labels[labels != IGNORED, None], (0, support_ids.size(1) - 1), value=-1)

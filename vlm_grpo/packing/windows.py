@@ -8,7 +8,15 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vlm_grpo.packing.attention import SegmentedAttention, attend, attend_masked, kernel_for, segments_disagreement
+from vlm_grpo.families.layers import Layer
+from vlm_grpo.packing.attention import (
+    Kept,
+    SegmentedAttention,
+    attend,
+    attend_masked,
+    kernel_for,
+    segments_disagreement,
+)
 from vlm_grpo.packing.kernels import Kernel, Segments, VarlenFlash
 from vlm_grpo.packing.layout import PackedLayout, Spans
 
@@ -17,37 +25,34 @@ TRIAL = Segments((150, 1, 3, 70), (150, 20, 7, 89), True, scale=1.0, window=20)
 logger = logging.getLogger(__name__)
 
 
-def is_plain(layout: PackedLayout, window: int | None, whole_images: bool) -> bool:
-    """Whether such a layer treats this row as any causal layer would."""
-    has_images = any(layout.images) or any(layout.row_images)
-    return (window is None or layout.longest <= window) and not (whole_images and has_images)
-
-
-def attend_limited(
+def attend_in(
+    layer: Layer,
+    layout: PackedLayout,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    layout: PackedLayout,
     scale: float,
-    dropout: float,
-    window: int | None,
-    whole_images: bool,
+    dropout: float = 0.0,
+    kept: Kept | None = None,
 ) -> Tensor:
-    """As `attend`. Each completion gets the last `window - 1` keys of its prefix in front of its own."""
+    """As `attend`, in any layer. A completion gets the last `window - 1` keys of its prefix before its own."""
+    window, is_within_window = layer.window, layer.window is None or layout.longest <= layer.window
+    images = layout.images if layer.whole_images and any(layout.images) else ()
+    row_images = layout.row_images if layer.whole_images and any(layout.row_images) else ()
+    if is_within_window and not images and not row_images:
+        return attend(query, key, value, layout, scale, dropout, kept)
     prefix, skipped = layout.prefix_tokens, len(key) - len(query)
     own, readers = query.split([prefix - skipped, len(key) - prefix])
     outputs = []
     if len(own):
         segments = Segments(layout.prefix_lengths, layout.prefix_lengths, True, scale, window)
-        images = layout.images if whole_images and any(layout.images) else ()
         outputs.append(attend_segments(own, key[:prefix], value[:prefix], segments, dropout, images))
-    images = layout.row_images if whole_images and any(layout.row_images) else ()
-    if len(readers) and is_plain(layout, window, False) and not images:
+    if len(readers) and is_within_window and not row_images:
         outputs.append(attend(readers, key, value, layout, scale, dropout))
     elif len(readers):
         seen, key_lengths = _seen_by_completions(layout, window or layout.longest, query.device)
         segments = Segments(layout.row_lengths, key_lengths, True, scale, window)
-        outputs.append(attend_segments(readers, key[seen], value[seen], segments, dropout, images))
+        outputs.append(attend_segments(readers, key[seen], value[seen], segments, dropout, row_images))
     return torch.cat(outputs)
 
 

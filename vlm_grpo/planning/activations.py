@@ -7,7 +7,7 @@ measured peaks.
 from dataclasses import dataclass
 from math import ceil, gcd
 
-from vlm_grpo.planning.model import DeltaNets, Stack
+from vlm_grpo.planning.model import Stack
 from vlm_grpo.planning.run import Run
 
 TILE_TOKENS, TILE_VOCABULARY = 4096, 32768  # the output layer computes its logits in tiles of this size
@@ -17,8 +17,6 @@ CPU_TILE_COPIES = 7  # float32 temporaries of a tile, where there is no fused ke
 
 @dataclass(frozen=True)
 class BatchSize:
-    """A micro-batch's size."""
-
     prompts: int  # copies of a prompt that it computes
     completions: int
     completion_tokens: int
@@ -60,8 +58,8 @@ def activation_bytes(run: Run, batch: BatchSize) -> float:
     tower_kept, tower_layer = _tower(run, patches)
     kept = tokens * _kept_per_token(run, text) + tower_kept
     layer = tokens * _layer_per_token(run, text)
-    if model.delta_nets:  # each completion's first state and last state, and their gradients
-        layer += batch.completions * model.delta_nets.state * 4 * 4
+    if text.delta_nets:  # each completion's first state and last state, and their gradients
+        layer += batch.completions * text.delta_nets.state * 4 * 4
     head = model.head * weight * model.trains_head
     # In an update of one micro-batch, gradients appear as the activations go. DeepSpeed sets their memory aside.
     alone = run.deepspeed is None and batch.tokens >= update_tokens(run)
@@ -89,32 +87,24 @@ def _patches(run: Run, prompts: int, completion_tokens: int) -> int:
 
 def _kept_per_token(run: Run, stack: Stack) -> float:
     """What the layers hold from the forward pass for the backward pass."""
-    spared, nets = run.spared_layers if stack is run.model.text else 0, _delta_nets(run, stack)
-    recomputed = ceil(stack.depth * run.checkpointed_share) - spared
-    attending = 1 - (nets.layers / stack.depth if nets else 0)
+    recomputed = ceil(stack.depth * run.checkpointed_share) - (run.spared_layers if stack is run.model.text else 0)
+    attending = 1 - (stack.delta_nets.layers / stack.depth if stack.delta_nets else 0)
     # packing/hooks.py keeps attention outputs for as many layers as its leaner MLP pays for.
     attended = min(recomputed * attending, 2 * stack.inner // stack.queries) if _is_lean(run, stack) else 0
-    mixer = attending * _attention(run, stack) + (1 - attending) * (_delta_net(run, nets) if nets else 0)
-    return (
-        (recomputed + 1) * stack.width * run.weight_bytes
-        + attended * stack.queries * run.compute_bytes
-        + (stack.depth - recomputed) * (_norms_and_mlp(run, stack) + mixer)
-    )
+    mixer = attending * _attention(run, stack) + (1 - attending) * _delta_net(run, stack)
+    checkpoints = (recomputed + 1) * stack.width * run.weight_bytes + attended * stack.queries * run.compute_bytes
+    return checkpoints + (stack.depth - recomputed) * (_norms_and_mlp(run, stack) + mixer)
 
 
 def _layer_per_token(run: Run, stack: Stack) -> float:
     """The largest layer in its backward pass, which adds gradients to what is saved. An adapter adds a sum."""
-    nets, more = _delta_nets(run, stack), 2 if stack.gated and not _is_lean(run, stack) else 1
+    more = 2 if stack.gated and not _is_lean(run, stack) else 1
     gradients = (more + bool(run.model.adapter)) * stack.inner * run.compute_bytes + stack.width * run.weight_bytes
-    return _norms_and_mlp(run, stack) + max(_attention(run, stack), _delta_net(run, nets) if nets else 0) + gradients
+    return _norms_and_mlp(run, stack) + max(_attention(run, stack), _delta_net(run, stack)) + gradients
 
 
 def _is_lean(run: Run, stack: Stack) -> bool:
     return run.packed and stack is run.model.text and stack.lean
-
-
-def _delta_nets(run: Run, stack: Stack) -> DeltaNets | None:
-    return run.model.delta_nets if stack is run.model.text else None
 
 
 # ---- what autograd saves for one token in one layer
@@ -131,8 +121,10 @@ def _attention(run: Run, stack: Stack) -> float:
     return 2 * (stack.queries + stack.keys) * run.compute_bytes
 
 
-def _delta_net(run: Run, nets: DeltaNets) -> float:
+def _delta_net(run: Run, stack: Stack) -> float:
     """The convolution, the gated norm and the rule. In PyTorch the rule keeps each of its steps, in float32."""
+    if (nets := stack.delta_nets) is None:
+        return 0
     key, value, states = nets.key_size, nets.value_size, nets.key_size * nets.value_size / DELTA_CHUNK
     around = 3 * nets.projected * run.compute_bytes + nets.heads * value * (4 * 4 + run.compute_bytes)
     if run.has_delta_kernel and run.compute_bytes == 2:  # with the buffers of its backward pass

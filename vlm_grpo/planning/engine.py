@@ -59,7 +59,7 @@ class VLLMGpu:
     @property
     def block(self) -> float:
         """A hybrid model's cache block: the states of as many layers as attend, or as many bytes of keys and values."""
-        nets, keys = self.model.delta_nets, BLOCK_TOKENS * self.per_token
+        nets, keys = self.model.text.delta_nets, BLOCK_TOKENS * self.per_token
         if nets is None:
             return 0
         states = self.model.state_per_sequence(self.value_bytes) / nets.layers * self.model.attention_layers
@@ -113,7 +113,11 @@ def engine_memory(run: Run, room: float) -> EngineMemory:
         most = min(most, max(1, MAX_ROWS // run.args.num_generations)) if run.packed else 1
         choices = (_transformers(run, groups) for groups in range(most, 1, -1))
         return next((each for each in choices if each.total <= room), _transformers(run, 1))
-    return _vllm(run) if run.on_gpu else _vllm_on_cpu(run)
+    if run.on_gpu:
+        return _vllm(run)
+    # On a CPU, vLLM's cache is 1 GiB, and it never sleeps.
+    total, per_token = VLLMGpu.of(run).weights + GIB, run.model.cache_per_token(run.compute_bytes)
+    return EngineMemory(total, int(GIB / max(1, per_token)), total if run.colocated else 0)
 
 
 def memory_share(run: Run) -> float:
@@ -148,12 +152,6 @@ def _vllm(run: Run) -> EngineMemory:
     return EngineMemory(total, cache_tokens, asleep, shortfall)
 
 
-def _vllm_on_cpu(run: Run) -> EngineMemory:
-    """There its cache is 1 GiB, and it never sleeps."""
-    total, per_token = VLLMGpu.of(run).weights + GIB, run.model.cache_per_token(run.compute_bytes)
-    return EngineMemory(total, int(GIB / max(1, per_token)), total if run.colocated else 0)
-
-
 def _transformers(run: Run, groups: int) -> EngineMemory:
     """The policy generates with its own weights, which ZeRO-3 first gathers whole."""
     model, text, group = run.model, run.model.text, run.args.num_generations
@@ -162,10 +160,8 @@ def _transformers(run: Run, groups: int) -> EngineMemory:
     cache = cache_tokens * model.attention_layers * text.keys * (4 + run.compute_bytes)  # its keys are in float32
     cache += groups * group * model.state_per_sequence(run.compute_bytes)
     prefilled = min(prompts * run.lengths.prompt, max(PREFILL_TOKENS, run.lengths.prompt))
-    work = max(
-        prefilled * (3 * text.inner + 6 * text.width) * run.compute_bytes,
-        groups * group * model.vocabulary * 4 * LOGIT_COPIES,
-    )
+    prefill = prefilled * (3 * text.inner + 6 * text.width) * run.compute_bytes
+    work = max(prefill, groups * group * model.vocabulary * 4 * LOGIT_COPIES)
     gathered = (model.parameters + model.adapter) * run.weight_bytes if run.gathers_weights else 0
     casts = model.trainable * run.compute_bytes if run.trainable_bytes > run.compute_bytes else 0
     return EngineMemory(cache + work + gathered + casts, cache_tokens, rows=groups * group)

@@ -160,14 +160,11 @@ def _engines(layout: Layout) -> Iterator[Layout]:
             # To be quick, try only the shares that lie between the engine's weights and what the ranks always hold.
             least = VLLMGpu.of(placed.run).weights / (2 if run.quantized_bits else 1) / run.device_memory
             most = 1 - layout.memory.between_updates / run.device_memory
-            shares = SHARES[:1] if free else [share for share in nearest_first if least < share < most]
-            yield from (_with_share(placed, share) for share in shares)
-
-
-def _with_share(layout: Layout, share: float) -> Layout:
-    if SHARE in (keywords := layout.run.engine_kwargs):
-        return layout.changed(vllm_engine_kwargs=keywords | {SHARE: share})
-    return layout.changed(vllm_gpu_memory_utilization=share)
+            for share in SHARES[:1] if free else [share for share in nearest_first if least < share < most]:
+                if SHARE in run.engine_kwargs:
+                    yield placed.changed(vllm_engine_kwargs=run.engine_kwargs | {SHARE: share})
+                else:
+                    yield placed.changed(vllm_gpu_memory_utilization=share)
 
 
 def _fp8(layout: Layout) -> Iterator[Layout]:

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
-from transformers import TrainingArguments
-
 from vlm_grpo.data import Examples
 from vlm_grpo.data.media_counts import first_of_each_kind
 from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
-from vlm_grpo.planning.model import ModelSize
 from vlm_grpo.records import Prompt
 from vlm_grpo.sampling.stream import Stream
 from vlm_grpo.tasks import Mixture
@@ -28,15 +25,9 @@ class Lengths:
     completion: int
 
     @classmethod
-    def at_limits(cls, args: TrainingArguments, model: ModelSize) -> "Lengths":
-        """With no data to look at, a vision model's prompts may be all images."""
-        prompt = args.max_prompt_length or max(1, model.context - args.max_completion_length)
-        return cls(prompt, prompt if model.vision else 0, args.max_completion_length)
-
-    @classmethod
     def of(cls, prompts: Sequence[Prompt], family: Family, completion: int) -> "Lengths":
         longest = max(len(prompt.ids) for prompt in prompts)
-        return cls(longest, max(image_tokens(prompt, family) for prompt in prompts), completion)
+        return cls(longest, max(family.visual_tokens(prompt.ids) for prompt in prompts), completion)
 
 
 def longest_prompts(examples: Rows, family: Family, skips_faults: bool) -> list[Prompt]:
@@ -49,12 +40,8 @@ def longest_prompts(examples: Rows, family: Family, skips_faults: bool) -> list[
         with suppress(DataError) if skips_faults else nullcontext():
             example = examples[index]
             planned = family.planned_tokens(example) if kept else None  # videos are slow to decode
-            if planned and planned[0] <= len(kept[0].ids) and planned[1] <= image_tokens(kept[1], family):
+            if planned and planned[0] <= len(kept[0].ids) and planned[1] <= family.visual_tokens(kept[1].ids):
                 continue
             seen = [*kept, family.encode(example)]
-            kept = [max(seen, key=lambda p: len(p.ids)), max(seen, key=lambda p: image_tokens(p, family))]
+            kept = [max(seen, key=lambda p: len(p.ids)), max(seen, key=lambda p: family.visual_tokens(p.ids))]
     return kept
-
-
-def image_tokens(prompt: Prompt, family: Family) -> int:
-    return sum(token in family.banned_ids for token in prompt.ids)

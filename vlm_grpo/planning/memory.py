@@ -98,7 +98,7 @@ def memory_of(run: Run) -> Memory:
 
 
 def _memory_with(run: Run, engine: EngineMemory, budget: int | None) -> Memory:
-    weights, gradients, optimizer, reference = _weights(run), _gradients(run), _optimizer(run), _reference(run)
+    (weights, reference), (gradients, optimizer) = _models(run), _training_state(run)
     batch = largest_batch(run, budget)
     activations = max(pass_bytes(run, batch) * run.activation_scale, _step(run))
     held = _held(run)
@@ -124,28 +124,29 @@ def pass_bytes(run: Run, batch: BatchSize) -> float:
 
 def _held(run: Run) -> float:
     """Between updates. Only ZeRO-3 keeps its gradients."""
-    return _weights(run) + _optimizer(run) + _reference(run) + (_gradients(run) if run.zero.stage == 3 else 0)
+    (weights, reference), (gradients, optimizer) = _models(run), _training_state(run)
+    return weights + optimizer + reference + (gradients if run.zero.stage == 3 else 0)
 
 
-def _weights(run: Run) -> float:
+def _models(run: Run) -> tuple[float, float]:
+    """The policy, and the reference with the teacher. With LoRA, the reference is the policy without its adapter."""
     model = run.model
     if run.zero.offloads_weights:
-        return 0
+        return 0, 0
     frozen: float = model.frozen * run.frozen_bytes
     if run.quantized_bits:  # with a scale for every 64 weights
         frozen -= min(model.frozen, model.linear) * (run.frozen_bytes - run.quantized_bits / 8 - 4 / 64)
-    return (frozen + model.trainable * run.trainable_bytes) / run.shards(3)
+    others = model.parameters * run.frozen_bytes if run.has_reference and not model.adapter else 0
+    others += run.teacher.parameters * run.compute_bytes if run.teacher else 0
+    return (frozen + model.trainable * run.trainable_bytes) / run.shards(3), others / run.shards(3) if others else 0
 
 
-def _gradients(run: Run) -> float:
+def _training_state(run: Run) -> tuple[float, float]:
+    """The gradients, and the optimiser's state."""
     if run.zero.offloads_optimizer:
-        return 0
+        return 0, 0
     copies = 2 if run.deepspeed is None and run.ranks > 1 else 1  # DDP reduces a copy
-    return copies * run.model.trainable * run.trainable_bytes / run.shards(2)
-
-
-def _optimizer(run: Run) -> float:
-    return 0 if run.zero.offloads_optimizer else optimizer_state(run) / run.shards(1)
+    return copies * run.model.trainable * run.trainable_bytes / run.shards(2), optimizer_state(run) / run.shards(1)
 
 
 def optimizer_state(weights: Weights) -> float:
@@ -155,13 +156,6 @@ def optimizer_state(weights: Weights) -> float:
     counts = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
     moments = next((count for kind, count in counts.items() if kind in name), 2)
     return weights.model.trainable * (moments * moment_bytes + (4 if weights.deepspeed else 0))
-
-
-def _reference(run: Run) -> float:
-    """And the teacher. With LoRA, the reference is the policy without its adapter."""
-    reference = run.model.parameters * run.frozen_bytes if run.has_reference and not run.model.adapter else 0
-    teacher = run.teacher.parameters * run.compute_bytes if run.teacher else 0
-    return 0 if run.zero.offloads_weights or not reference + teacher else (reference + teacher) / run.shards(3)
 
 
 def _step(run: Run) -> float:

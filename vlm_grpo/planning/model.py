@@ -16,33 +16,10 @@ from transformers.modeling_utils import set_zero3_state
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.adapters import why_merged
 from vlm_grpo.families.pretrained import load_config
-from vlm_grpo.packing.mlp import is_swiglu
+from vlm_grpo.packing.forwards import is_swiglu
 
 LORA_RANK = 16  # of the adapter that a plan suggests
 Adapter: TypeAlias = PeftConfig | None
-
-
-@dataclass(frozen=True)
-class Stack:
-    """The repeated layers of the language model or of the vision encoder."""
-
-    depth: int
-    width: int
-    inner: int  # the MLP's width, over the experts that one token uses
-    queries: int  # heads × head size
-    keys: int  # key-value heads × head size
-    heads: int
-    key_heads: int
-    norms: int  # of the layer's width
-    gated: bool  # the MLP has a gate
-    lean: bool  # packing/mlp.py can run it
-    parameters: int  # of one layer
-    routed: int = 0  # the experts that one token uses
-    idle: int = 0  # of one layer's parameters, those in the experts that a token does not use
-
-    def splits_over(self, devices: int) -> bool:
-        """vLLM divides the heads among an engine's devices, and repeats the key-value heads if there are too few."""
-        return self.heads % devices == 0 and (self.key_heads % devices == 0 or devices % self.key_heads == 0)
 
 
 @dataclass(frozen=True)
@@ -62,6 +39,30 @@ class DeltaNets:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """The repeated layers of the language model or of the vision encoder."""
+
+    depth: int
+    width: int
+    inner: int  # the MLP's width, over the experts that one token uses
+    queries: int  # heads × head size
+    keys: int  # key-value heads × head size
+    heads: int
+    key_heads: int
+    norms: int  # of the layer's width
+    gated: bool  # the MLP has a gate
+    lean: bool  # packing/mlp.py can run it
+    parameters: int  # of one layer
+    delta_nets: DeltaNets | None
+    routed: int  # the experts that one token uses
+    idle: int  # of one layer's parameters, those in the experts that a token does not use
+
+    def splits_over(self, devices: int) -> bool:
+        """vLLM divides the heads among an engine's devices, and repeats the key-value heads if there are too few."""
+        return self.heads % devices == 0 and (self.key_heads % devices == 0 or devices % self.key_heads == 0)
+
+
+@dataclass(frozen=True)
 class ModelSize:
     """The fields count parameters, not bytes."""
 
@@ -77,7 +78,6 @@ class ModelSize:
     vision: Stack | None
     patches_per_token: int  # the vision encoder's tokens for each image token of the prompt
     pixels_per_patch: int  # the values of a patch, over colours and frames
-    delta_nets: DeltaNets | None
     context: int  # the most positions
     why_merged: str | None  # why vLLM cannot take an adapter as it is
     config: PreTrainedConfig = field(compare=False, repr=False)
@@ -88,7 +88,7 @@ class ModelSize:
 
     @property
     def attention_layers(self) -> int:
-        return self.text.depth - (self.delta_nets.layers if self.delta_nets else 0)
+        return self.text.depth - (self.text.delta_nets.layers if self.text.delta_nets else 0)
 
     @property
     def frozen(self) -> int:
@@ -104,7 +104,7 @@ class ModelSize:
 
     def state_per_sequence(self, value_bytes: int) -> int:
         """The delta nets' states, in float32, and the last three inputs of their convolutions."""
-        nets = self.delta_nets
+        nets = self.text.delta_nets
         return nets.layers * (4 * nets.state + 3 * nets.projected * value_bytes) if nets else 0
 
     def with_frozen_tower(self) -> "ModelSize":
@@ -165,7 +165,6 @@ def size_of(model: Any) -> ModelSize:
         vision=_stack(vision, policy.get_encoder("image").modules()) if vision else None,
         patches_per_token=_patches_per_token(config, vision),
         pixels_per_patch=3 * (_first(vision, "temporal_patch_size") or 1) * (_first(vision, "patch_size") or 0) ** 2,
-        delta_nets=_delta_nets(text),
         context=_first(text, "max_position_embeddings") or 4096,
         why_merged=why_merged(model),
         config=config,
@@ -183,7 +182,6 @@ def _stack(config: PreTrainedConfig, modules: Iterable[nn.Module]) -> Stack:
     experts = _first(config, "num_experts", "num_local_experts")
     routed = _first(config, "num_experts_per_tok", "top_k_experts") if experts else 0
     shared = dense if getattr(config, "enable_moe_block", False) else _first(config, "shared_expert_intermediate_size")
-    names = [name for layer in layers[:1] for name, _ in layer.named_parameters()]
     return Stack(
         depth=depth,
         width=width,
@@ -193,9 +191,10 @@ def _stack(config: PreTrainedConfig, modules: Iterable[nn.Module]) -> Stack:
         heads=heads,
         key_heads=key_heads,
         norms=max(2, sum("norm" in name for layer in layers[:1] for name, _ in layer.named_children())),
-        gated=any("gate" in name for name in names),
+        gated=any("gate" in name for layer in layers[:1] for name, _ in layer.named_parameters()),
         lean=bool(layers) and all(is_swiglu(getattr(layer, "mlp", layer)) for layer in layers),
         parameters=_count({weight for layer in layers for weight in layer.parameters()}) // depth,
+        delta_nets=_delta_nets(config),
         routed=routed,
         idle=3 * width * expert * (experts - routed),
     )
@@ -230,9 +229,8 @@ def _first(config: Any, *names: str) -> int:
 
 def _count(weights: Iterable[Any]) -> int:
     """A ZeRO-3 shard knows its whole size, and a 4-bit tensor its shape before packing."""
-
-    def whole(weight: Any) -> int:
+    total = 0
+    for weight in weights:
         shape = getattr(getattr(weight, "quant_state", None), "shape", None)
-        return shape.numel() if shape else getattr(weight, "ds_numel", weight.numel())
-
-    return sum(map(whole, weights))
+        total += shape.numel() if shape else getattr(weight, "ds_numel", weight.numel())
+    return total

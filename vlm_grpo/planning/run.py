@@ -128,7 +128,7 @@ class Run(Weights):
 
     @staticmethod
     def of(args: "VLMGRPOConfig", policy: PreTrainedModel, local_ranks: int = 1, **known: Any) -> "Run":
-        """On this process's device. `known` overrides any field."""
+        """On this process's device, with prompts that are all images, up to the limit. `known` overrides any field."""
         weights, teacher = Weights.of(args, policy), args.teacher_model_name_or_path or None
         text, devices = weights.model.text, args.vllm_tensor_parallel_size
         if args.use_vllm and not text.splits_over(devices):
@@ -138,9 +138,10 @@ class Run(Weights):
                 f"and {text.key_heads} key-value heads among {devices} GPUs. Use one of: {sizes}."
             )
         offered = [spec for spec in listed(args.tools) + listed(args.environment) if spec != OFF]
+        prompt = args.max_prompt_length or max(1, weights.model.context - args.max_completion_length)
         run = Run(
             **vars(weights),
-            lengths=Lengths.at_limits(args, weights.model),
+            lengths=Lengths(prompt, prompt if weights.model.vision else 0, args.max_completion_length),
             ranks=args.world_size,
             machines=max(1, args.world_size // local_ranks),
             device_memory=device_memory(args.device, local_ranks),

@@ -38,11 +38,7 @@ class StepTime:
     generation: float
     sync: float
     training: float
-    overlapped: bool
-
-    @property
-    def total(self) -> float:
-        return self.sync + (max(self.generation, self.training) if self.overlapped else self.generation + self.training)
+    total: float  # less than their sum if generation and training overlap
 
 
 def step_time(run: Run, memory: Memory) -> StepTime:
@@ -91,7 +87,9 @@ def step_time(run: Run, memory: Memory) -> StepTime:
     if run.colocated and args.vllm_enable_sleep_mode and model.frozen:  # its weights sleep on the host
         sync += 2 * weights / HOST_RATE
     overlapped = args.overlap_rollouts if args.max_staleness is None else rollouts > 1
-    return StepTime(generation / run.updates_per_rollout, sync / run.updates_per_rollout, training, overlapped)
+    generation, sync = generation / run.updates_per_rollout, sync / run.updates_per_rollout
+    busy = max(generation, training) if overlapped else generation + training
+    return StepTime(generation, sync, training, sync + busy)
 
 
 def _forward(model: ModelSize, run: Run, written: float) -> tuple[float, float, float]:

@@ -19,9 +19,9 @@ from vlm_grpo.checkpoints.identity import given_weights, identify, inherited_fla
 from vlm_grpo.checkpoints.keeper import Checkpoints
 from vlm_grpo.checkpoints.model_files import correct_card, load_weights
 from vlm_grpo.config.train import RANK_TIMEOUT
-from vlm_grpo.distributed.leaves import LeafModules
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.distributed.watchdog import watchdog
+from vlm_grpo.distributed.zero3 import LeafModules
 from vlm_grpo.errors import CheckpointError, ConfigError, Stopped, VLMGRPOError
 from vlm_grpo.families.stored import BASE_DIGEST, stored_digest
 from vlm_grpo.runlog.facts import RunFacts

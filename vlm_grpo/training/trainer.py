@@ -16,8 +16,8 @@ from vlm_grpo.checkpoints.digests import code_digest, code_setting
 from vlm_grpo.checkpoints.progress import load_progress, save_progress
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.config.machine import default_attention
-from vlm_grpo.distributed.gathering import unsharded
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.distributed.zero3 import unsharded
 from vlm_grpo.errors import ConfigError, VLMGRPOError
 from vlm_grpo.families import load_family
 from vlm_grpo.families.pretrained import refusing_missing_weights

@@ -18,7 +18,7 @@ from vlm_grpo.families import Family
 from vlm_grpo.packing.attention import ragged_sdpa
 from vlm_grpo.packing.cpu_linear import fast_cpu_linear
 from vlm_grpo.packing.features import FeatureMemory
-from vlm_grpo.packing.tower import segmented_tower
+from vlm_grpo.packing.hooks import segmented_tower
 from vlm_grpo.records import Completion, Continued, Group, Prompt, Sampling
 
 MAX_ROWS = 256  # completions decoded together

@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from vlm_grpo.families import Family
-from vlm_grpo.packing.delta_net import convolve, own_recurrence, split_heads
+from vlm_grpo.packing.delta_net import convolve, grouped_heads, own_recurrence
 from vlm_grpo.packing.delta_rule import rule_for
 from vlm_grpo.packing.features import cache_features, lacking_features
-from vlm_grpo.packing.hooks import attend_in, own_attention
+from vlm_grpo.packing.hooks import own_attention
 from vlm_grpo.packing.kernels import Segments
 from vlm_grpo.packing.layout import PackedLayout, runs_of
-from vlm_grpo.packing.windows import attend_segments
+from vlm_grpo.packing.windows import attend_in, attend_segments
 from vlm_grpo.records import Prompt, Span
 
 PREFILL_TOKENS = 4096  # tokens prefilled together
@@ -123,7 +123,7 @@ class _Reader:
         spaced = torch.cat([projections.new_zeros(lead, projections.size(1)), *rows])
         convolved = torch.cat([part[lead:] for part in convolve(net, spaced[None])[0].split(list(map(len, rows)))])
         rule = rule_for(net, convolved.device, convolved.dtype)
-        output, finals = rule(*split_heads(net, convolved), log_decay, beta, self.lengths, torch.stack(states))
+        output, finals = rule(*grouped_heads(net, convolved), log_decay, beta, self.lengths, torch.stack(states))
         for reading, row, final in zip(self.readings, rows, finals, strict=True):
             reading.memory.nets[net.layer_idx] = [row[-lead:].clone(), final.clone()]
         return output

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_grpo.packing.delta_net import convolve, split_heads
+from vlm_grpo.packing.delta_net import convolve, grouped_heads
+from vlm_grpo.packing.delta_rule import repeat_heads
 
 
 class DeltaStates:
@@ -20,7 +21,8 @@ class DeltaStates:
         layer = net.layer_idx
         inputs = torch.cat([self.inputs[layer].to(projections.dtype), projections[:, None]], 1)
         self.inputs[layer] = inputs[:, 1:]
-        query, key, value = (tensor.float()[:, :, None] for tensor in split_heads(net, convolve(net, inputs)[:, 0]))
+        heads = repeat_heads(*grouped_heads(net, convolve(net, inputs)[:, 0]))
+        query, key, value = (tensor.float()[:, :, None] for tensor in heads)
         query, key = (tensor * (tensor.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for tensor in (query, key))
         with torch.autocast(projections.device.type, enabled=False):
             state = self.states[layer].mul_(log_decay.exp()[..., None, None])

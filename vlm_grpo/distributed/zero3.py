@@ -1,11 +1,12 @@
-"""ZeRO-3 fetches a whole layer at a time, and keeps the trace from which it prefetches.
+"""ZeRO-3 gathers a layer at a time, or whole modules for one rank's use, and keeps the trace that it prefetches by.
 
 By default it hooks every submodule, and the hooks take longer than a GPU's arithmetic. It prefetches only while each
 pass calls the modules of its recorded trace in order. A leaf module is hooked as one, so that order also stays the
 same when LoRA's reference pass skips the adapters.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from transformers import GradientCheckpointingLayer, TrainerCallback, TrainingAr
 from trl.models.utils import add_hooks, remove_hooks
 
 from vlm_grpo.errors import ConfigError
+
+HOOK_OWNERS = ("deepspeed.", __name__)
 
 
 class LeafModules(TrainerCallback):
@@ -86,3 +89,35 @@ def _trace_training_passes(offload: Any) -> None:
         coordinator._clean_inflight_param_registry()  # prefetched for a backward pass that will not come
 
     offload.forward_hooks.append(offload.module.register_forward_hook(after_forward))
+
+
+@contextmanager
+def unsharded(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Every rank must enter. Inside, each may call the modules by itself, any number of times, with no gradient."""
+    sharded: list[Any] = [weight for module in modules for weight in module.parameters() if hasattr(weight, "ds_id")]
+    if not sharded:
+        yield
+        return
+    from deepspeed.runtime.zero import GatheredParameters, ZeroParamStatus
+
+    with ExitStack() as stack:
+        stack.enter_context(GatheredParameters([w for w in sharded if w.ds_status == ZeroParamStatus.NOT_AVAILABLE]))
+        for submodule in (submodule for module in modules for submodule in module.modules()):
+            stack.enter_context(_suspended(submodule._forward_pre_hooks))
+            stack.enter_context(_suspended(submodule._forward_hooks))
+        yield
+
+
+@contextmanager
+def _suspended(hooks: dict[int, Any]) -> Iterator[None]:
+    """Take ZeRO-3's hooks out and put the same ones back. Registering them again would throw its trace away."""
+    before = dict(hooks)
+    for key, hook in before.items():
+        if str(getattr(hook, "__module__", "")).startswith(HOOK_OWNERS):
+            del hooks[key]
+    try:
+        yield
+    finally:
+        restored = before | hooks
+        hooks.clear()
+        hooks.update(restored)
