@@ -26,6 +26,7 @@ from vlm_grpo.packing.delta_rule import rule_for, varlen_rule
 from vlm_grpo.packing.hooks import segmented_tower, shared_prompt
 from vlm_grpo.packing.layout import PackedLayout, Piece, pack
 from vlm_grpo.packing.windows import window_kernel_for
+from vlm_grpo.records import Completion
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
@@ -115,7 +116,8 @@ def random_group(family: Family, work: Workload) -> Piece:
     images = [tiny.noise_image(number, size) for number, size in enumerate(work.images)]
     letters = work.prompt_tokens - len(family.encode(tiny.example("", images)).ids)  # each is one token
     prompt = family.encode(tiny.example("".join(map(chr, torch.randint(97, 123, (letters,)).tolist())), images))
-    return Piece(prompt, [torch.randint(TEXT_TOKENS, (length,)).tolist() for length in work.lengths])
+    written = [torch.randint(TEXT_TOKENS, (length,)).tolist() for length in work.lengths]
+    return Piece(prompt, [Completion.of(ids, None, truncated=False) for ids in written])
 
 
 def shared(model: Any, family: Family, piece: Piece) -> Tensor:
@@ -127,7 +129,7 @@ def shared(model: Any, family: Family, piece: Piece) -> Tensor:
 
 
 def padded(model: Any, family: Family, piece: Piece) -> Tensor:
-    inputs = family.collate([piece.prompt] * len(piece.completions), [row.ids for row in piece.rows], device=DEVICE)
+    inputs = family.collate([piece.prompt] * len(piece.rows), [row.ids for row in piece.rows], device=DEVICE)
     labels = inputs.pop("labels")[:, 1:]
     hidden = model.model(**inputs, use_cache=False).last_hidden_state[:, :-1]
     return backward(model, hidden[labels >= 0], labels[labels >= 0])

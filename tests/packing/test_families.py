@@ -20,7 +20,7 @@ from vlm_grpo.families import family_from_pretrained, load_family
 from vlm_grpo.families.lora_targets import with_targets
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import packed_scores, padded_scores
-from vlm_grpo.records import Example, Sampling
+from vlm_grpo.records import Completion, Example, Sampling
 
 SPLIT = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
 each_model = pytest.mark.parametrize("name", models.MODELS)
@@ -82,6 +82,10 @@ def test_the_gradient_equals_stocks_with_split_groups_and_whole_ones(saved, tmp_
         assert history(ours, "aux_loss") == pytest.approx(history(stock, "aux_loss"), rel=1e-4)
 
 
+def completion(ids):
+    return Completion.of(ids, None, truncated=False)
+
+
 @each_model
 def test_log_probs_equal_padded_rows_and_one_completion_never_changes_anothers(saved, name):
     model, family, prompts = opened(saved(name))
@@ -89,7 +93,7 @@ def test_log_probs_equal_padded_rows_and_one_completion_never_changes_anothers(s
     generator = torch.Generator().manual_seed(0)
     lengths = [(1, 70, 9), (12, 2), (7, 1), (3, 8)]
     pieces = [
-        Piece(prompt, [torch.randint(200, (n,), generator=generator).tolist() for n in own])
+        Piece(prompt, [completion(torch.randint(200, (n,), generator=generator).tolist()) for n in own])
         for prompt, own in zip(prompts, lengths, strict=True)
     ]
 
@@ -100,8 +104,8 @@ def test_log_probs_equal_padded_rows_and_one_completion_never_changes_anothers(s
 
     found = logps(packed_scores, pieces)
     torch.testing.assert_close(found, logps(padded_scores, pieces), rtol=0, atol=2e-5)
-    first, second, third = pieces[0].completions
-    changed = logps(packed_scores, [replace(pieces[0], completions=[first, second[::-1], third]), *pieces[1:]])
+    first, second, third = pieces[0].rows
+    changed = logps(packed_scores, [replace(pieces[0], rows=[first, completion(second.ids[::-1]), third]), *pieces[1:]])
     assert (changed - found)[1:71].abs().max() > 0.01
     torch.testing.assert_close(
         changed[[0, *range(71, len(found))]], found[[0, *range(71, len(found))]], rtol=0, atol=2e-6
@@ -146,7 +150,7 @@ def test_an_attention_keyword_that_we_do_not_implement_is_refused():
     model, tokenizer = tiny.build("gemma2", {"head_dim": 64})  # it caps its scores, and is not listed as packable
     family = load_family(model.config, tokenizer)
     add_fused_lm_head(model)
-    pieces = [Piece(family.encode(tiny.example()), [[1]])]
+    pieces = [Piece(family.encode(tiny.example()), [completion([1])])]
     with pytest.raises(ConfigError, match="softcap.*--share_prompt false"), packed_scores(model, model, family, pieces):
         pass
     assert "gemma2" in family.why_not_packable()

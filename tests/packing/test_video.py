@@ -12,7 +12,7 @@ from vlm_grpo.packing.features import cache_features, lacking_features
 from vlm_grpo.packing.hooks import segmented_tower
 from vlm_grpo.packing.layout import Piece
 from vlm_grpo.packing.logps import packed_scores, padded_scores
-from vlm_grpo.records import Sampling
+from vlm_grpo.records import Completion, Sampling
 
 pytestmark = pytest.mark.parametrize("kind", tiny.VIDEO_KINDS)
 
@@ -25,7 +25,8 @@ def opened(folder):
 def test_log_probs_equal_padded_rows_with_one_call_of_the_tower_or_with_its_cached_features(tiny_model, kind):
     model, family, prompts = opened(tiny_model(kind))
     add_fused_lm_head(model)
-    pieces, calls = [Piece(prompt, [[5, 6, 7], [*range(9, 20)]]) for prompt in prompts], []
+    rows = [Completion.of(ids, None, truncated=False) for ids in ([5, 6, 7], [*range(9, 20)])]
+    pieces, calls = [Piece(prompt, rows) for prompt in prompts], []
     family.tower(model)[0].register_forward_hook(lambda *_: calls.append(1))
 
     @torch.no_grad()

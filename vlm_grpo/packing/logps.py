@@ -88,7 +88,7 @@ class _Head:
 
     def __init__(self, family: Family, labels: Tensor, pieces: Sequence[Piece], options: dict[str, Any]) -> None:
         """`options` go to the model, but for `suppressed` ids and `support_ids`, [tokens, K] without a filler's."""
-        self.options = options | {"fused_lm_head": True}
+        self.options: dict[str, Any] = options | {"fused_lm_head": True}
         suppressed, support_ids = self.options.pop("suppressed", ()), self.options.pop("support_ids", None)
         written = torch.tensor([own for piece in pieces for row in piece.rows for own in row.loss_mask]).bool()
         self.written = None if written.all() else written.to(labels.device)

@@ -51,7 +51,7 @@ class Stack:
     key_heads: int
     norms: int  # of the layer's width
     gated: bool  # the MLP has a gate
-    lean: bool  # packing/mlp.py can run it
+    lean: bool  # packing/forwards.py can run it
     parameters: int  # of one layer
     delta_nets: DeltaNets | None
     routed: int  # the experts that one token uses
