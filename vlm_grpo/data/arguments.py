@@ -33,7 +33,9 @@ class DataArguments:
     options_column: str | None = data_flag(None, "The column of a question's options; several as `A,B,C`; or `none`.")
     answers_column: str | None = data_flag(None, "The column that lists several accepted answers; or `none`.")
     gold_format: str | None = data_flag(
-        None, "How a reference names its option; index0 counts from 0 (default: as rows show).", choices=GOLD_FORMATS
+        None,
+        "How a reference names its option: by its letter, its text, or its place from 0 or 1 (default: as rows show).",
+        choices=GOLD_FORMATS,
     )
     image_pattern: str | None = data_flag(None, "The image's path, made from other columns, as in `{id:012}.jpg`.")
     video_column: str | None = data_flag(None, "The column of videos; several as `first,second`; or `none`.")

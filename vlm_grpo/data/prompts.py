@@ -34,12 +34,18 @@ class PromptStyle:
 
     def __post_init__(self) -> None:
         if (template := self.question_template) and template.count(SLOT) != 1:
-            raise ConfigError(f"question_template must contain {SLOT} once, where the question goes: {template!r:.200}")
+            raise ConfigError(
+                f"question_template must contain {SLOT} once, where the question goes, but {template!r:.200} has it "
+                f"{template.count(SLOT)} times. Other braces need no escaping."
+            )
         self.refuse_marker(MARKER)
 
     def refuse_marker(self, marker: str) -> None:
         if marker in (self.question_template or "") + (self.system_prompt or ""):
-            raise ConfigError(f"Take {marker} out of question_template and system_prompt: only a row can place it.")
+            raise ConfigError(
+                f"Take {marker} out of question_template and system_prompt: {marker.strip('<>')}s go first, or where "
+                "a row's own markers put them."
+            )
 
 
 @dataclass(kw_only=True)

@@ -133,7 +133,10 @@ def _check_columns(columns: tuple[str, ...], roles: Roles, flags: ColumnFlags) -
     """Raise if the file lacks a role, and return whether each row must have a gold."""
     found = columns_found(columns)
     if not (roles.prompt or roles.conversation or roles.problem):
-        raise DataError(f"no column holds the question, as `problem` would. Name it with --problem_column. {found}")
+        raise DataError(
+            "no column holds the question (problem, question, query, prompt, messages or conversations). Name it "
+            f"with --problem_column. {found}"
+        )
     if flags.solution == NONE or (roles.prompt and not (roles.solution or roles.answers)):  # TRL's prompts need no gold
         return False
     if not (roles.solution or roles.answers or roles.conversation):

@@ -116,7 +116,10 @@ def _folder_shards(folder: Path, config: str | None, split: str | None, is_chose
     for file in _preferred(list(split_of)):
         splits.setdefault(split_of[file], []).append(file)
     if not splits:
-        raise DataError(f"{folder} holds no data file. Add a metadata.csv with file_name, question and answer.")
+        raise DataError(
+            f"{folder} holds no data file. An image folder needs a metadata.jsonl or metadata.csv with the columns "
+            "file_name, question and answer."
+        )
     unsplit = list(splits) == [""] and split in (None, "train")
     files = splits[""] if unsplit else _choose_split(str(folder), {k: v for k, v in splits.items() if k}, split)
     # A file that names no split would be training data if it were alone.

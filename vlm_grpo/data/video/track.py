@@ -88,7 +88,8 @@ class Track:
             place = self._start + int((time + SLACK - back) / self._tick) if time and back <= time else self._rewind_to
             with suppress(av.FFmpegError):  # as at a time past the end of a file that was cut short
                 self.container.seek(place, stream=self.stream)
-                demuxed = self.container.demux() if with_sound else self.container.demux(self.stream)
+                streams = [] if with_sound else [self.stream]  # none means all
+                demuxed: Iterator[av.Packet] = self.container.demux(*streams)
                 packets = dropwhile(lambda each: not (each.stream is self.stream and each.is_keyframe), demuxed)
                 first = next(packets, None)
                 if first is not None and (self._time(first) <= time + SLACK or place == self._rewind_to):
