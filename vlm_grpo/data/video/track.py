@@ -100,8 +100,10 @@ class Track:
         gap = 0
         for packet in packets:
             if packet.stream is self.stream and (gap := 0 if packet.is_keyframe else gap + 1) > MAX_KEYFRAME_GAP:
-                remedy = "Encode it again, as with `ffmpeg -i IN -g 60 OUT.mp4`."
-                raise Unusable(f"is over the limit of {MAX_KEYFRAME_GAP:,} frames between keyframes. {remedy}")
+                raise Unusable(
+                    f"is over the limit of {MAX_KEYFRAME_GAP:,} frames from one keyframe to the next. Encode it "
+                    "again, as with `ffmpeg -i IN -g 60 OUT.mp4`."
+                )
             yield packet
 
     def _decoded(self, packets: Iterator[av.Packet]) -> Iterator[Timed]:
