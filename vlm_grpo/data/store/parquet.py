@@ -42,9 +42,11 @@ def write_parquet(
     max_pixels: int | None = None,
 ) -> None:
     """Write rows from `load_rows` to a new file. `columns` adds or replaces columns, with one value per row."""
+    if not is_canonical(dataset.column_names):
+        raise DataError("Only canonical rows can be written. Read the data with vlm_grpo.data.load_rows first.")
     columns = dict(columns or {})
     with new_output(path) as scratch:
-        if max_pixels and "original_size" not in dataset.column_names and is_canonical(dataset.column_names):
+        if max_pixels and "original_size" not in dataset.column_names:
             # Gold boxes are in the pixels of the image as it was, and the `iou` reward reads this to scale them.
             columns.setdefault("original_size", [_first_size(row) for row in dataset.select_columns(["images"])])
         write_rows(dataset, scratch, columns, lambda ref: embed(ref, max_pixels))
@@ -57,8 +59,6 @@ def _first_size(row: dict[str, Any]) -> list[int] | None:
 
 
 def write_rows(dataset: Dataset, path: Path, columns: Mapping[str, Sequence[Any]], embed_image: Embed) -> None:
-    if not is_canonical(dataset.column_names):
-        raise DataError("Only canonical rows can be written. Read the data with vlm_grpo.data.load_rows first.")
     for name, values in columns.items():
         if len(values) != len(dataset):
             raise DataError(f"The column {name} has {len(values):,} values for {len(dataset):,} rows. Give one each.")
