@@ -16,9 +16,10 @@ from tests.planning.published import SEVEN_B, THREE_B, config_folder
 from tests.training.fixtures import GROUP, assert_close, gradients, make_trainer, stock_rows
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.cli import main
+from vlm_grpo.engines.hf.engine import MAX_ROWS
 from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.planning.disk import checkpoint_bytes
-from vlm_grpo.planning.memory import pass_bytes
+from vlm_grpo.planning.memory import AUTO_MARGIN, FRAGMENTATION, pass_bytes
 from vlm_grpo.planning.model import empty_model
 from vlm_grpo.planning.run import GIB, Run, Zero
 from vlm_grpo.training import fitting
@@ -94,6 +95,24 @@ def test_auto_shrinks_with_the_memory_and_keeps_the_gradient(tiny_model, tmp_pat
     assert_close(found, wanted)
     train()
     assert "Memory is tight" in caplog.text and "It fits with: --max_tokens_per_micro_batch auto" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_transformers_engine_decodes_only_as_many_groups_at_once_as_fit(tiny_model, tmp_path, memory, monkeypatch):
+    monkeypatch.setattr(fitting, "_obstacle", lambda run: None)  # the tiny model's gradients may outweigh its cache
+
+    def train():
+        flags = {"max_tokens_per_micro_batch": "auto", "overwrite_output_dir": True}
+        trainer = make_trainer(tiny_model(), tmp_path, keywords={"rollout_func": None}, **flags)
+        with patch.object(trainer.engine.engine, "_decode", wraps=trainer.engine.engine._decode) as decode:
+            trainer.train()
+        return trainer.fitting.memory, [len(call.args[0]) for call in decode.call_args_list]
+
+    roomy, groups = train()
+    assert groups == [4] and roomy.engine.rows == MAX_ROWS // GROUP * GROUP
+    memory((roomy.between_updates + 0.6 * roomy.engine.total * (1 + FRAGMENTATION)) / (1 - AUTO_MARGIN))
+    small, groups = train()
+    assert groups == [2, 2] and small.engine.rows == 2 * GROUP
 
 
 @pytest.mark.slow

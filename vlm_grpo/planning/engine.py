@@ -1,7 +1,7 @@
 """The memory of generation: vLLM's share of a GPU, or the Transformers engine's cache."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 import torch
@@ -28,7 +28,7 @@ class EngineMemory:
     cache_tokens: int
     asleep: float = 0  # what it holds on a rank's device during an update
     shortfall: str | None = None  # why it cannot start
-    rows: int = MAX_ROWS  # completions that the Transformers engine decodes at once
+    rows: int = MAX_ROWS  # the most completions that the Transformers engine may decode at once
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,11 @@ def max_num_seqs(config: PreTrainedConfig, settings: VLLMSettings, dtype: torch.
 def engine_memory(run: Run, room: float) -> EngineMemory:
     """`room` is what training leaves on a rank's device between updates."""
     if not run.args.use_vllm:  # it decodes as many groups at once as fit
+        counts = range(2, MAX_ROWS // run.args.num_generations + 1) if run.packed else ()
+        groups = 1 + bisect_left(counts, True, key=lambda count: _transformers(run, count).total > room)
         validated = 0 if run.args.eval_strategy == "no" else run.args.per_device_eval_batch_size
-        most = max(run.groups_per_rollout, validated)
-        most = min(most, max(1, MAX_ROWS // run.args.num_generations)) if run.packed else 1
-        choices = (_transformers(run, groups) for groups in range(most, 1, -1))
-        return next((each for each in choices if each.total <= room), _transformers(run, 1))
+        busiest = _transformers(run, min(groups, max(run.groups_per_rollout, validated)))
+        return replace(busiest, rows=groups * run.args.num_generations)
     if run.on_gpu:
         return _vllm(run)
     # On a CPU, vLLM's cache is 1 GiB, and it never sleeps.
@@ -164,4 +164,4 @@ def _transformers(run: Run, groups: int) -> EngineMemory:
     work = max(prefill, groups * group * model.vocabulary * 4 * LOGIT_COPIES)
     gathered = (model.parameters + model.adapter) * run.weight_bytes if run.gathers_weights else 0
     casts = model.trainable * run.compute_bytes if run.trainable_bytes > run.compute_bytes else 0
-    return EngineMemory(cache + work + gathered + casts, cache_tokens, rows=groups * group)
+    return EngineMemory(cache + work + gathered + casts, cache_tokens)

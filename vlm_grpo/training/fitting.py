@@ -16,6 +16,8 @@ from transformers import GradientCheckpointingLayer, TrainerCallback
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
+from vlm_grpo.engines.base import Engine
+from vlm_grpo.engines.hf.engine import TransformersEngine
 from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.grpo.batches import Trajectories, Trajectory
 from vlm_grpo.grpo.passes import Passes
@@ -100,13 +102,19 @@ def _advice(run: Run) -> str:
 
 
 class Fitting(TrainerCallback):
-    """Building it sets the token budget. Every rank must build it."""
+    """Building it sets the token budget, and the Transformers engine's rows. Every rank must build it."""
 
     def __init__(
-        self, model: Any, wrapped: Callable[[], nn.Module], passes: Passes, accelerator: Accelerator, rows: Rows
+        self,
+        model: Any,
+        wrapped: Callable[[], nn.Module],
+        passes: Passes,
+        accelerator: Accelerator,
+        engine: Engine,
+        rows: Rows,
     ) -> None:
         """`wrapped` gives the model as the Trainer has wrapped it, once training has begun."""
-        self.wrapped, self.passes, self.accelerator = wrapped, passes, accelerator
+        self.wrapped, self.passes, self.accelerator, self.engine = wrapped, passes, accelerator, engine
         self.ranks, self.family, args = passes.ranks, passes.family, passes.args
         has_tools = self.family.template.with_tools is not None  # from the flags, or from the trainer's arguments
         tool_images = has_tools and self.family.has_tower and args.max_tool_images > 0
@@ -150,6 +158,8 @@ class Fitting(TrainerCallback):
         self.memory = memory_of(self.run)
         if self.is_auto:
             self.passes.token_budget = self.memory.budget
+        if isinstance(self.engine, TransformersEngine):
+            self.engine.max_rows = self.memory.engine.rows
 
     def _spare(self, count: int) -> None:
         """Recompute all but the last layers, whose activations are the first to be freed."""

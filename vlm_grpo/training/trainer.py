@@ -171,7 +171,9 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         )
         self.add_callback(self.validator)
         self.add_callback(PatienceCallback(args))
-        self.fitting = Fitting(self.model, lambda: self.model_wrapped, self.passes, self.accelerator, self.tasks.rows)
+        self.fitting = Fitting(
+            self.model, lambda: self.model_wrapped, self.passes, self.accelerator, self.engine.engine, self.tasks.rows
+        )
         self.add_callback(self.fitting)
 
     def _build_step(self, feed: PromptFeed) -> Step:

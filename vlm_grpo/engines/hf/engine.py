@@ -21,7 +21,7 @@ from vlm_grpo.packing.features import FeatureMemory
 from vlm_grpo.packing.hooks import segmented_tower
 from vlm_grpo.records import Completion, Continued, Group, Prompt, Sampling
 
-MAX_ROWS = 256  # completions decoded together
+MAX_ROWS = 256  # completions decoded together, unless a run's plan finds room for fewer
 
 
 class TransformersEngine(LocalEngine):
@@ -33,6 +33,7 @@ class TransformersEngine(LocalEngine):
         self.shared = share_prompt and not family.why_not_packable()
         self.episodes: EpisodeDecoder | None = None
         self.features = FeatureMemory()
+        self.max_rows = MAX_ROWS
 
     def poll(self) -> dict[Ticket, Group]:
         """Plain prompts are sampled to their end. Turns of episodes go on for a few steps, so that others can join."""
@@ -43,7 +44,7 @@ class TransformersEngine(LocalEngine):
         if not turns:
             return groups
         if self.episodes is None or self.episodes.version != self.version:
-            self.episodes = EpisodeDecoder(self.model, self.family, self.frozen_tower, MAX_ROWS, self.version)
+            self.episodes = EpisodeDecoder(self.model, self.family, self.frozen_tower, self.max_rows, self.version)
         with self._running():
             finished = self.episodes.advance(turns)
         return groups | {t: Group(self.jobs.pop(t).prompt, found, self.version) for t, found in finished.items()}
@@ -57,7 +58,7 @@ class TransformersEngine(LocalEngine):
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Group]:
         jobs = [Job(prompt, sampling, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        size = max(1, MAX_ROWS // sampling.n)
+        size = max(1, self.max_rows // sampling.n)
         with self._running():
             if self.shared:
                 groups = [each for at in range(0, len(jobs), size) for each in self._decode(jobs[at : at + size])]
