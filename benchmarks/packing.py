@@ -25,6 +25,7 @@ from vlm_grpo.packing.attention import kernel_for, ragged_sdpa
 from vlm_grpo.packing.delta_rule import rule_for, varlen_rule
 from vlm_grpo.packing.hooks import segmented_tower, shared_prompt
 from vlm_grpo.packing.layout import PackedLayout, Piece, pack
+from vlm_grpo.packing.logps import padded_rows
 from vlm_grpo.packing.windows import window_kernel_for
 from vlm_grpo.records import Completion
 
@@ -129,7 +130,7 @@ def shared(model: Any, family: Family, piece: Piece) -> Tensor:
 
 
 def padded(model: Any, family: Family, piece: Piece) -> Tensor:
-    inputs = family.collate([piece.prompt] * len(piece.rows), [row.ids for row in piece.rows], device=DEVICE)
+    inputs = padded_rows(family, [(piece.prompt, row) for row in piece.rows], device=DEVICE)
     labels = inputs.pop("labels")[:, 1:]
     hidden = model.model(**inputs, use_cache=False).last_hidden_state[:, :-1]
     return backward(model, hidden[labels >= 0], labels[labels >= 0])

@@ -86,8 +86,7 @@ def read_states(policy: Policy, examples: Examples) -> torch.Tensor:
 def prompt_states(policy: Policy, prompt: Prompt) -> torch.Tensor:
     """[2, width]: the mean last hidden state of the text tokens, and of the image tokens (NaN if there are none)."""
     model, family = policy.model, policy.family
-    inputs = family.collate([prompt], [[]], device=model.device)
-    del inputs["labels"]
+    inputs = family.collate([prompt], device=model.device)
     states = model.base_model(**inputs, use_cache=False).last_hidden_state[0].float().cpu()  # [P, width]
     is_image = torch.tensor([token in family.banned_ids for token in prompt.ids])
     return torch.stack([states[~is_image].mean(0), states[is_image].mean(0)])

@@ -52,8 +52,7 @@ def test_qwen_gets_the_processors_ids_and_computes_what_its_own_video_path_does(
             len(prompt.ids),
             int(expected["mm_token_type_ids"].bool().sum()),
         )
-        inputs = family.collate([prompt], [[]])
-        del inputs["labels"]
+        inputs = family.collate([prompt])
         wanted = model(**expected, position_ids=prompt.positions[:, None]).logits
         torch.testing.assert_close(model(**inputs).logits, wanted, rtol=0, atol=1e-5)
 

@@ -4,7 +4,6 @@ A rank that waits in an NCCL collective cannot notice any of those, so a thread 
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import VLMGRPOError
+from vlm_grpo.terminal import tell
 
 GRACE = 20.0  # seconds in which this rank may still raise, and clean up, by itself
 _runs = count()
@@ -58,7 +58,7 @@ def _connect(name: str, timeout: float) -> dist.Store:
 def _watch(store: dist.Store, ranks: Ranks, timeout: float, stop: threading.Event) -> None:
     cause = _wait_for_trouble(store, ranks, timeout, stop)
     if cause and not stop.wait(min(GRACE, timeout)):
-        print(f"vlm-grpo: error: rank {ranks.rank} stops. {cause}", file=sys.stderr, flush=True)
+        tell(f"vlm-grpo: error: rank {ranks.rank} stops. {cause}")
         os._exit(1)  # the engine and the graders see their parent go, and clean up after themselves
 
 

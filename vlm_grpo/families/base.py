@@ -23,6 +23,7 @@ Expanded = tuple[list[int], dict[str, Tensor]]  # the ids with each placeholder 
 
 FILLER = -1  # the row number of a prompt that only keeps the ranks in step
 IGNORED = -100  # the label of a position that is not scored
+PER_TOKEN = ("token_type_ids", "mm_token_type_ids")  # of a processor's outputs, those that are not for the tower
 DEFAULT_MAX_PIXELS = 1280 * 28 * 28  # 1,280 tokens per image for Qwen2-VL
 BOX_CONVENTIONS = {"qwen2_5_vl": "resized", "gemma4": "thousandths_yx"} | dict.fromkeys(
     ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "glm4v"), "thousandths"
@@ -233,30 +234,24 @@ class Family:
     def collate(
         self,
         prompts: Sequence[Prompt],
-        completions: Sequence[Sequence[int]],
         dummy_image: bool = False,
         device: torch.device | None = None,
         pad_to_multiple_of: int | None = None,
     ) -> dict[str, Any]:
-        """One right-padded row per completion, with `labels` on the completion alone.
-
-        With `dummy_image`, a batch with no image gets an unlabelled row that has one.
-        """
+        """One right-padded row per prompt. With `dummy_image`, a batch with no image gets a last row that has one."""
         device = device or torch.device("cpu")
         if dummy_image and self.has_tower and not any(span.vision for prompt in prompts for span in prompt.spans):
-            prompts, completions = [*prompts, self.filler(with_image=True)], [*completions, []]
-        pairs = list(zip(prompts, completions, strict=True))
-        longest = max(len(prompt.ids) + len(ids) for prompt, ids in pairs)
+            prompts = [*prompts, self.filler(with_image=True)]
+        longest = max(len(prompt.ids) for prompt in prompts)
         width = longest + -longest % (pad_to_multiple_of or 1)
 
         def padded(rows: list[list[int]], value: int) -> Tensor:
             return torch.stack([pad(torch.tensor(row), (0, width - len(row)), value=value) for row in rows]).to(device)
 
-        input_ids = padded([[*prompt.ids, *ids] for prompt, ids in pairs], self.tokenizer.eos_token_id)
+        input_ids = padded([prompt.ids for prompt in prompts], self.tokenizer.eos_token_id)
         return {
             "input_ids": self.model_ids(input_ids),
-            "attention_mask": padded([[1] * (len(prompt.ids) + len(ids)) for prompt, ids in pairs], 0),
-            "labels": padded([[IGNORED] * len(prompt.ids) + list(ids) for prompt, ids in pairs], IGNORED),
+            "attention_mask": padded([[1] * len(prompt.ids) for prompt in prompts], 0),
             **self.image_inputs([span for prompt in prompts for span in prompt.spans], device),
             **self._row_inputs(prompts, input_ids),
         }
@@ -334,14 +329,15 @@ class Family:
         return torch.arange(len(ids))[None]
 
     def _join_vision(self, spans: Sequence[Span]) -> dict[str, Tensor]:
-        return {name: pad_and_join([span.vision[name] for span in spans]) for name in self.tower_inputs}
+        names = [name for name in spans[0].vision if name not in PER_TOKEN]
+        return {name: _pad_and_join([span.vision[name] for span in spans]) for name in names}
 
     def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
         """What padded rows need for each token beside its id."""
         return {name: (input_ids == self.config.image_token_id).long() for name in self.token_types}
 
 
-def pad_and_join(tensors: list[Tensor]) -> Tensor:
+def _pad_and_join(tensors: list[Tensor]) -> Tensor:
     """Join along the first axis, padding the others with zeros as processors do for a batch."""
     if len({tensor.shape[1:] for tensor in tensors}) == 1:
         return torch.cat(tensors)

@@ -6,11 +6,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlm_grpo.families.base import Expanded, Family, Shown, pad_and_join
+from vlm_grpo.families.base import PER_TOKEN, Expanded, Family, Shown
 from vlm_grpo.families.template import SEAM
-from vlm_grpo.records import Example, Prompt, Span
+from vlm_grpo.records import Example, Prompt
 
-PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 FEW_IMAGES = 4  # so many are preprocessed without counting their tokens first
 
 
@@ -35,10 +34,6 @@ class OtherVision(Family):
         processed = dict(self.processor(text=[text], images=[shown], add_special_tokens=False, return_tensors="pt"))
         processed.pop("attention_mask", None)
         return processed.pop("input_ids")[0].tolist(), processed
-
-    def _join_vision(self, spans: Sequence[Span]) -> dict[str, Tensor]:
-        names = [name for name in spans[0].vision if name not in PER_TOKEN]
-        return {name: pad_and_join([span.vision[name] for span in spans]) for name in names}
 
     def _row_inputs(self, prompts: Sequence[Prompt], input_ids: Tensor) -> dict[str, Tensor]:
         """The processor's own token types for a prompt. After it, they mark the images of tools' replies."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_grpo.packing.hooks import swapped_forward
+from vlm_grpo.packing.forwards import swapped_forward
 
 IS_FASTER = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 LEAST_WEIGHTS = 100_000  # a smaller layer gains less than the call costs

@@ -4,8 +4,8 @@ H is the number of value heads here, K and V are the sizes of a key and a value,
 projections together.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
@@ -17,28 +17,21 @@ from transformers.activations import ACT2FN
 
 from vlm_grpo.families.layers import Layer
 from vlm_grpo.packing.delta_rule import rule_for
+from vlm_grpo.packing.forwards import swapped_forward
 from vlm_grpo.packing.layout import PackedLayout
 
 Recurrence = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 """(delta net, projections [T, W], log decay [T, H], beta [T, H]) -> [T, H, V]."""
 
 
-@contextmanager
-def own_recurrence(layers: Sequence[Layer], recurrence: Recurrence) -> Iterator[None]:
+def own_recurrence(layers: Sequence[Layer], recurrence: Recurrence) -> AbstractContextManager[int]:
     """Within the block, `recurrence` is all that carries anything from token to token in a delta net."""
-    before = {layer.delta_net: vars(layer.delta_net).get("forward") for layer in layers if layer.delta_net}
-    for net in before:  # even over a `forward` that a library has replaced, which would let one completion see another
-        net.forward = partial(_forward, net, recurrence)
-    try:
-        yield
-    finally:
-        for net, forward in before.items():
-            del net.forward
-            if forward is not None:
-                net.forward = forward
+    nets = [layer.delta_net for layer in layers if layer.delta_net]
+    # Even over a `forward` that a library has replaced, which would let one completion see another.
+    return swapped_forward(nets, partial(_forward, recurrence), always=True)
 
 
-def _forward(net: Any, recurrence: Recurrence, hidden_states: Tensor, **_: Any) -> Tensor:
+def _forward(recurrence: Recurrence, net: Any, hidden_states: Tensor, **_: Any) -> Tensor:
     hidden = hidden_states[0]
     log_decay = -net.A_log.float().exp() * softplus(net.in_proj_a(hidden).float() + net.dt_bias)
     output = recurrence(net, net.in_proj_qkv(hidden), log_decay, net.in_proj_b(hidden).sigmoid())

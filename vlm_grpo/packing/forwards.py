@@ -3,6 +3,9 @@
 A norm is one kernel on a GPU, where the model's makes a dozen passes over float32 copies.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,6 +17,21 @@ from vlm_grpo.families.layers import NormForm
 from vlm_grpo.packing.kernels import Forward
 
 TENSORS_SAVED = 2
+
+
+@contextmanager
+def swapped_forward(modules: Iterable[nn.Module], forward: Forward, always: bool = False) -> Iterator[int]:
+    """Yields how many were swapped. Unless `always`, a `forward` that a user or a library has replaced is kept."""
+    before = {module: vars(module).get("forward") for module in modules if always or "forward" not in vars(module)}
+    for module in before:
+        module.forward = MethodType(forward, module)
+    try:
+        yield len(before)
+    finally:
+        for module, replaced in before.items():
+            del module.forward
+            if replaced is not None:
+                module.forward = replaced
 
 
 def _fused(hidden: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -1,9 +1,8 @@
 """How a Transformers model is made to run a packed row: its attention is swapped for the length of a block."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
-from types import MethodType
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from vlm_grpo.families import Family
 from vlm_grpo.families.layers import Layer, layers_of, norms_of, window_of
 from vlm_grpo.packing.attention import Kept
 from vlm_grpo.packing.delta_net import own_recurrence, run_packed
-from vlm_grpo.packing.forwards import NORM_FORWARDS, TENSORS_SAVED, is_swiglu, lean_mlp
-from vlm_grpo.packing.kernels import Forward, Segments
+from vlm_grpo.packing.forwards import NORM_FORWARDS, TENSORS_SAVED, is_swiglu, lean_mlp, swapped_forward
+from vlm_grpo.packing.kernels import Segments
 from vlm_grpo.packing.layout import PackedLayout
 from vlm_grpo.packing.windows import attend_in, attend_segments
 
@@ -102,19 +101,6 @@ def swapped_attention(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = before
-
-
-@contextmanager
-def swapped_forward(modules: Iterable[nn.Module], forward: Forward) -> Iterator[int]:
-    """Yields how many were swapped. A module whose `forward` a user or a library has replaced is left alone."""
-    plain = [module for module in modules if "forward" not in vars(module)]
-    for module in plain:
-        module.forward = MethodType(forward, module)
-    try:
-        yield len(plain)
-    finally:
-        for module in plain:
-            del module.forward
 
 
 @contextmanager

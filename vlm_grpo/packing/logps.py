@@ -75,9 +75,9 @@ def padded_scores(
 
 
 def padded_rows(family: Family, rows: Sequence[tuple[Prompt, Completion]], **options: Any) -> dict[str, Any]:
-    """As `Family.collate`, for completions that may hold replies: only what the model wrote gets a label."""
-    wholes = [prompt.continued(completion.turns) for prompt, completion in rows]
-    inputs = family.collate(wholes, [[]] * len(rows), **options)
+    """As `Family.collate`, with a completion after each prompt. Only what the model wrote gets a label."""
+    inputs = family.collate([prompt.continued(completion.turns) for prompt, completion in rows], **options)
+    inputs["labels"] = torch.full_like(inputs["input_ids"], IGNORED)
     for labels, (prompt, completion) in zip(inputs["labels"], rows, strict=False):  # a filler's row may follow
         labels[len(prompt.ids) : len(prompt.ids) + len(completion.ids)] = labels.new_tensor(labels_of(completion))
     return inputs

@@ -14,6 +14,7 @@ from tests.engines.vllm.test_models import BF16
 from vlm_grpo.cli import main
 from vlm_grpo.engines.vllm.launch import engine_environment
 from vlm_grpo.families import family_from_pretrained
+from vlm_grpo.records import Turn
 
 pytestmark = [needs_vllm, pytest.mark.slow]
 
@@ -66,8 +67,8 @@ def test_an_export_is_served_as_it_was_trained(served, kind):
     prompt = family.encode(tiny.example(images=[tiny.noise_image(0, CASES[kind][1])]))
     ids, served_logps = zip(*drawn, strict=True)
     assert prompt_ids == prompt.ids
-    inputs = family.collate([prompt], [ids])
-    for name in ["labels", *["token_type_ids", "mm_token_type_ids"] * bool(family.whole_image_kinds)]:
+    inputs = family.collate([prompt.continued([Turn(list(ids), None)])])
+    for name in ["token_type_ids", "mm_token_type_ids"] * bool(family.whole_image_kinds):
         inputs.pop(name, None)  # vLLM's attention on a CPU is always causal
     policy_logps = policy(**inputs).logits[0, len(prompt.ids) - 1 : -1].log_softmax(-1)[range(len(ids)), list(ids)]
     assert policy_logps.tolist() == pytest.approx(served_logps, abs=0.05 if kind == "qwen3_5" else 1e-4)

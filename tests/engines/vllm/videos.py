@@ -21,8 +21,7 @@ def video_gaps(rig, *more):
     gaps = []
     for group in rig.engine.generate(prompts, rig.sampling, range(len(prompts))):
         for drawn in group.completions:
-            inputs = rig.family.collate([group.prompt], [drawn.ids])
-            del inputs["labels"]
+            inputs = rig.family.collate([group.prompt.continued(drawn.turns)])
             logits = rig.model(**inputs).logits[0, len(group.prompt.ids) - 1 : -1] / rig.sampling.temperature
             logits[:, list(rig.sampling.banned_ids)] = -torch.inf
             policy_logps = logits.log_softmax(-1)[range(len(drawn.ids)), drawn.ids]

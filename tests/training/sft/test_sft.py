@@ -13,6 +13,7 @@ from vlm_grpo.data import worked_answer
 from vlm_grpo.data.prompts import DEFAULT_TEMPLATE
 from vlm_grpo.errors import TrainingError
 from vlm_grpo.families import family_from_pretrained, load_family
+from vlm_grpo.records import Turn
 from vlm_grpo.runlog import read_events
 from vlm_grpo.training import build as command
 from vlm_grpo.training.sft import build as sft_command
@@ -72,8 +73,8 @@ def test_the_loss_is_the_mean_over_answer_and_stop_tokens_of_rows_scored_alone(f
     family, model, logps = family_from_pretrained(tiny_model(kind)), tiny.load(tiny_model(kind)), []
     for example in trainer.train_dataset:
         target = family.tokenizer.encode(worked_answer(example) + "<|im_end|>")
-        inputs = family.collate([family.encode(example)], [target])
-        logits = model(**inputs | {"labels": None}).logits[0, -len(target) - 1 : -1]
+        inputs = family.collate([family.encode(example).continued([Turn(target, None)])])
+        logits = model(**inputs).logits[0, -len(target) - 1 : -1]
         logps += logits.log_softmax(-1)[range(len(target)), target].tolist()
     assert trainer.train().training_loss == pytest.approx(-sum(logps) / len(logps), rel=1e-5)
 

@@ -105,8 +105,7 @@ def generate_plainly(
     for prompt, seed in zip(prompts, seeds, strict=True):
         whole = Row.of(0, Job(prompt, sampling, seed))
         rows = [whole.fork([member]) for member in whole.members]
-        inputs = family.collate([prompt] * sampling.n, [[]] * sampling.n, device=model.device)
-        del inputs["labels"]
+        inputs = family.collate([prompt] * sampling.n, device=model.device)
         choose = LogitsProcessorList([partial(_force, Sampler(sampling, model.device), rows)])
         model.generate(**inputs, generation_config=config, logits_processor=choose)
         groups.append([completion for row in rows if (completion := row.completion)])
