@@ -51,5 +51,7 @@ def instructions(prompt: list[Message] | str) -> str:
 
 
 def text_of(turn: Message) -> str:
-    content = turn.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    content = turn.get("content")
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
+    return "" if content is None else str(content)

@@ -9,7 +9,7 @@ from typing import Any
 from vlm_grpo.data.layouts.golds import as_value, is_blank
 from vlm_grpo.data.layouts.options import KIND, options_in, parse_options
 from vlm_grpo.errors import DataError
-from vlm_grpo.markers import is_thinking, opening_of
+from vlm_grpo.markers import is_thinking, opening_of, text_of
 
 _OPEN_ANSWER = re.compile(r"<answer>(?!.*</answer>)|\\boxed\{(?![^}]*\})|\Z", re.DOTALL)
 
@@ -46,7 +46,7 @@ def completion_text(completion: Any) -> str:
     turn = _last_turn(completion)
     # Where the tokenizer has a response schema, TRL moves the think block to a field of its own.
     reasoning = turn.get("reasoning_content")
-    return (f"<think>{reasoning}</think>" if reasoning else "") + _content(turn)
+    return (f"<think>{reasoning}</think>" if reasoning else "") + text_of(turn)
 
 
 def read_choices(columns: dict[str, Any]) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ def question_text(columns: dict[str, Any]) -> str:
     prompt = columns.get("prompts") or columns.get("prompt")
     if isinstance(prompt, list):
         prompt = [turn for turn in prompt if isinstance(turn, dict) and turn.get("role") == "user"]
-    return _content(_last_turn(prompt))
+    return text_of(_last_turn(prompt))
 
 
 def _last_turn(turns: Any) -> dict[str, Any]:
@@ -86,18 +86,11 @@ def _last_turn(turns: Any) -> dict[str, Any]:
     return turns if isinstance(turns, dict) else {"role": "assistant", "content": turns}
 
 
-def _content(turn: dict[str, Any]) -> str:
-    content = turn.get("content")
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
-    return "" if content is None else str(content)
-
-
 def _opening(columns: dict[str, Any]) -> tuple[str, str]:
     """The prompt's part of the turn, cut before an answer that it leaves open. A closed one earns the model nothing."""
     prompt = columns.get("prompts") or columns.get("prompt")
     last = _last_turn(prompt)
-    written = _content(last) if last.get("role") == "assistant" else ""
+    written = text_of(last) if last.get("role") == "assistant" else ""
     opening = opening_of(str(columns.get("rendered_prompt") or written), written if isinstance(prompt, list) else "")
     cut = next(_OPEN_ANSWER.finditer(opening)).start()
     return opening[:cut], opening[cut:]

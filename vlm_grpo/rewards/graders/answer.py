@@ -185,7 +185,7 @@ def _unbox(block: str) -> str:
 def verbatim_answer(completion: str, in_think: bool = False) -> Answer | None:
     """The `<answer>` block, or else the last box, or else all that stands outside `<think>`."""
     text = outside_think(completion, in_think).strip()
-    pieces = re.split(r"(</?answer>)", text)
+    pieces = _ANSWER.split(text)
     if ((bare := len(pieces) == 1) and last_boxed(text)) or with_boxed(text) != text:  # a family's box is never text
         return locate_answer(text)
     if not bare:
