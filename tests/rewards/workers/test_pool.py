@@ -63,7 +63,7 @@ def test_an_answer_is_never_run_as_code(tmp_path):
 def test_a_time_out_costs_that_one_reward(monkeypatch):
     monkeypatch.setenv("VLM_GRPO_REWARD_TIMEOUT", "1")
     assert rewards_and_failures("math", ["7", ENDLESS, "7.0"], "7") == ([1, 0, 1], (1, 0))
-    shared_pool().close()
+    close(shared_pool())
 
 
 def test_a_crash_costs_that_one_reward():
@@ -77,7 +77,7 @@ def test_a_crash_costs_that_one_reward():
         wait_until_busy(worker)
         worker.kill()
         assert running.result() == [1, Failure.CRASH, 1]
-    pool.close()
+    close(pool)
 
 
 def test_a_worker_that_died_while_idle_costs_nothing():
@@ -86,7 +86,7 @@ def test_a_worker_that_died_while_idle_costs_nothing():
     pool.idle[0].process.kill()
     pool.idle[0].process.wait()
     assert pool.run([task]) == [1]
-    pool.close()
+    close(pool)
 
 
 def test_a_worker_that_cannot_start_is_an_error_and_not_a_zero(tmp_path, monkeypatch):
@@ -100,7 +100,7 @@ def test_many_workers_keep_the_order():
     pool = Pool(size=2, deadline=60)
     tasks = [Task("grade", "count", str(at), (str(at - at % 3),)) for at in range(200)]
     assert pool.run(tasks) == [at % 3 == 0 for at in range(200)]
-    pool.close()
+    close(pool)
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "nan"])
@@ -133,6 +133,11 @@ def test_a_script_needs_no_main_guard_and_its_busy_worker_does_not_outlive_it(tm
         wait_until_busy(worker)
         script.send_signal(signal.SIGKILL)
     wait_until(lambda: has_ended(worker))
+
+
+def close(pool):
+    while pool.idle:
+        pool.idle.pop().stop()
 
 
 def has_ended(process):

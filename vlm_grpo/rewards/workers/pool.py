@@ -90,10 +90,6 @@ class Pool:
         results = dict(zip(unique, chain.from_iterable(self._lanes.map(self._answer, chunks)), strict=True))
         return [results[task] for task in tasks]
 
-    def close(self) -> None:
-        while self.idle:
-            self.idle.pop().stop()
-
     def _answer(self, tasks: list[Task]) -> list[Result]:
         """A task that costs a worker its life fails, and a new worker takes the rest."""
         results: list[Result] = []
