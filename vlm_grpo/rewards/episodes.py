@@ -1,6 +1,6 @@
 """Episodes as rewards see them, and the rewards that need more than the last turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,19 +54,6 @@ class EnvironmentReward:
 
     def __call__(self, completions: list[Any], **kwargs: Any) -> list[float | None]:
         return [(own or {}).get(self.__name__) for own in kwargs.get(OWN_REWARD) or [None] * len(completions)]
-
-
-class ZoomReward:
-    """1 for a right answer after a tool has shown an image. A `Scorer` says what is right; outside one, `fallback`."""
-
-    __name__ = "zoom"
-
-    def __init__(self, fallback: Callable[..., list[float | None]]) -> None:
-        self._fallback = fallback
-
-    def __call__(self, completions: list[Any], **kwargs: Any) -> list[float | None]:
-        grades = self._fallback(completions, **kwargs | {"log_metric": None, "log_extra": None})
-        return zoom_bonuses(completions, grades, 1.0)
 
 
 def zoom_bonuses(episodes: Sequence[object], accuracies: list[float | None], threshold: float) -> list[float | None]:

@@ -8,7 +8,7 @@ from typing import Any
 from vlm_grpo.errors import RewardError
 from vlm_grpo.markers import ANSWER, BOXES, END_THINK, THINK, with_think_tags
 from vlm_grpo.rewards.attempts import Attempt, split_attempts
-from vlm_grpo.rewards.episodes import ZoomReward
+from vlm_grpo.rewards.episodes import zoom_bonuses
 from vlm_grpo.rewards.graders.table import GRADERS
 from vlm_grpo.rewards.judge.reward import JudgeReward
 from vlm_grpo.rewards.workers.grading import grade
@@ -83,13 +83,23 @@ class FormReward:
         return list(map(cache(self._measure), split_attempts(completions, kwargs)))
 
 
+class ZoomReward:
+    """1 for a right answer after a tool has shown an image. A `Scorer` says what is right; outside one, `accuracy`."""
+
+    __name__ = "zoom"
+
+    def __call__(self, completions: list[Any], **kwargs: Any) -> list[float | None]:
+        grades = AnswerReward("accuracy")(completions, **kwargs | {"log_metric": None, "log_extra": None})
+        return zoom_bonuses(completions, grades, 1.0)
+
+
 RewardFunction = Callable[..., Any]
 BuiltIn = AnswerReward | FormReward | JudgeReward | ZoomReward
 
 _BUILT_IN: list[BuiltIn] = [
     *(AnswerReward(name) for name in ("accuracy", *GRADERS) if name != "label"),  # only `accuracy` picks that one
     JudgeReward(),
-    ZoomReward(AnswerReward("accuracy")),
+    ZoomReward(),
     FormReward("format", partial(has_blocks, ("think", "answer"))),
     FormReward("format_four_block", partial(has_blocks, ("summary", "caption", "think", "answer"))),
     FormReward("tags", tag_credit),

@@ -12,9 +12,9 @@ from vlm_grpo.errors import ConfigError, DataError, RewardError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Group, ScoredGroup
 from vlm_grpo.rewards.calling import RewardCall, call_rewards, limited, unlogged
-from vlm_grpo.rewards.episodes import ZoomReward, episode_columns, last_text, zoom_bonuses
+from vlm_grpo.rewards.episodes import episode_columns, last_text, zoom_bonuses
 from vlm_grpo.rewards.flags import RewardFlags
-from vlm_grpo.rewards.functions import FormReward
+from vlm_grpo.rewards.functions import FormReward, ZoomReward
 from vlm_grpo.rewards.golds import GoldReaders, Review, gold_columns
 from vlm_grpo.rewards.judge.reward import JudgeReward, judge_flags, judge_server
 from vlm_grpo.rewards.registry import Reward, RewardFunction, bound_keywords, built_in, named_functions, resolve_rewards

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from vlm_grpo.errors import ConfigError, DataError
 from vlm_grpo.flags import flags_of
 from vlm_grpo.records import Example
-from vlm_grpo.rewards.episodes import EnvironmentReward, ZoomReward
+from vlm_grpo.rewards.episodes import EnvironmentReward
+from vlm_grpo.rewards.functions import ZoomReward
 from vlm_grpo.rewards.registry import built_in
 from vlm_grpo.tools.environments import Kind
 from vlm_grpo.tools.flags import ToolFlags
