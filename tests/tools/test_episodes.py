@@ -16,7 +16,7 @@ from tests import tiny
 from tests.tools.scripted import call, caller, episode_engine, finish, play, sampling_for, tiny_family, zoom
 from tests.tools.test_dialects import PICTURES, echo, look
 from vlm_grpo.engines.hf.engine import TransformersEngine
-from vlm_grpo.errors import ConfigError, DataError
+from vlm_grpo.errors import ConfigError, DataError, RewardError
 from vlm_grpo.families import load_family
 from vlm_grpo.records import Crop
 from vlm_grpo.rewards import Scorer, zoom_reward
@@ -284,6 +284,16 @@ def test_an_environment_that_fails_stops_the_run_and_names_the_row(family):
 
     with pytest.raises(ToolError, match=r"Row 0: `Fails.reset` raised KeyError: 'target' \(.*test_episodes.py, line"):
         play(family, [["1"]] * 2, None, Fails)
+
+
+@pytest.mark.parametrize("returned", ["1", b"1", float("inf"), [1, 2]])
+def test_an_environments_reward_is_checked_as_any_other(family, returned):
+    class Odd(Counter):
+        def get_reward(self):
+            return returned
+
+    with pytest.raises(RewardError, match="Row 0: the reward `Odd` returned .* Return None or a finite number"):
+        play(family, [["1"]], None, Odd)
 
 
 def test_our_rewards_read_the_last_turn_and_a_users_get_every_message(family):

@@ -148,10 +148,10 @@ def _checked(name: str, values: Any, origins: list[str]) -> list[float | None]:
             f"The reward `{name}` returned {got} for {len(origins)} completions, from {origins[0]} on. "
             "Return a list with a number or None for each."
         )
-    return [_number(name, value, origin) for value, origin in zip(values, origins, strict=True)]
+    return [checked_reward(name, value, origin) for value, origin in zip(values, origins, strict=True)]
 
 
-def _number(name: str, value: Any, origin: str) -> float | None:
+def checked_reward(name: str, value: Any, origin: str) -> float | None:
     try:
         number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):

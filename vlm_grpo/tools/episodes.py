@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import logging
-import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from vlm_grpo.errors import Stopped
 from vlm_grpo.families import Family
 from vlm_grpo.markers import THINK
 from vlm_grpo.records import Completion, Ending, Example, Group, Message, Prompt, Span, ToolCall, Turn
+from vlm_grpo.rewards.calling import checked_reward
 from vlm_grpo.terminal import printable
 from vlm_grpo.tools.dialects import Dialect
 from vlm_grpo.tools.environments import Kind, Seat, Tool, ToolError, describe, must_work
@@ -123,7 +123,8 @@ class Episode:
         completion = Completion(self.turns, group.completions[0].truncated, self.messages, ending)
         environment, reward = self.seat.environment, None
         if self.kind.has_reward:
-            reward = self._number(await self._must_work("get_reward", environment.get_reward))
+            returned = await self._must_work("get_reward", environment.get_reward)
+            reward = checked_reward(self.kind.type.__name__, returned, self.example.origin)
         if isinstance(environment, Zoom):
             environment._forget()
         lease = self.kind.lend(self.seat)
@@ -245,15 +246,6 @@ class Episode:
     def _seed(self, use: int) -> int:
         """It depends on the episode alone, and not on the order in which turns reach the engine."""
         return int(np.random.SeedSequence([self.job.seed, self.member, use]).generate_state(1)[0] >> 1)
-
-    def _number(self, reward: Any) -> float | None:
-        try:
-            number = math.nan if reward is None else math.inf if isinstance(reward, str) else float(reward)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            number = math.inf
-        if math.isinf(number):
-            raise ToolError(f"{self.example.origin}: `get_reward` returned {reward!r:.80}. Return a number, or None.")
-        return None if math.isnan(number) else number
 
     def _end_at(self, limit: Ending, cause: str) -> Ending:
         message = f"{self.example.origin}: the tools returned {cause}. A result is never cut, so the episode ends here."
