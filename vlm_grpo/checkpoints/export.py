@@ -52,7 +52,7 @@ def export(run: Path, folder: Path, dtype: torch.dtype | None, trust_remote_code
     engine_view(family, model, trained_dtype).build_into(model)
     model.save_pretrained(folder)
     family.processor.save_pretrained(folder)
-    _keep_unused(start, folder)
+    keep_unused(start, folder)
     write_settings(settings, folder)
     share_weights(folder)
 
@@ -84,7 +84,7 @@ def _restore_masters(run: Path, model: PreTrainedModel) -> None:
             return
 
 
-def _keep_unused(start: dict[str, Tensor], folder: Path) -> None:
+def keep_unused(start: dict[str, Tensor], folder: Path) -> None:
     """The starting model's tensors that Transformers does not load, such as Qwen3.5's layers for speculation."""
     saved = {name for name in stored_tensors(str(folder)) if not name.endswith(HEAD)}
     unused = {name: tensor for name, tensor in start.items() if name not in saved and not name.endswith(HEAD)}

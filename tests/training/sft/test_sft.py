@@ -1,8 +1,10 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from tests import tiny
@@ -13,6 +15,7 @@ from vlm_grpo.data import worked_answer
 from vlm_grpo.data.prompts import DEFAULT_TEMPLATE
 from vlm_grpo.errors import TrainingError
 from vlm_grpo.families import family_from_pretrained, load_family
+from vlm_grpo.families.stored import stored_tensors
 from vlm_grpo.records import Turn
 from vlm_grpo.runlog import read_events
 from vlm_grpo.training import build as command
@@ -145,6 +148,15 @@ def test_lora_is_saved_merged_and_as_an_adapter(flags, tiny_model, tmp_path):
     assert changed == {"q_proj"}
     assert (tmp_path / "out" / "adapter" / "adapter_config.json").is_file()
     assert family_from_pretrained(str(tmp_path / "out")).has_tower
+
+
+def test_the_merged_model_keeps_the_tensors_that_transformers_does_not_load(flags, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    file, unused = base / "model.safetensors", torch.ones(2, 2)
+    save_file(load_file(file) | {"mtp.fc.weight": unused}, file, {"format": "pt"})
+    assert main(["sft", *flags(model_name_or_path=base, use_peft=True, lora_target_modules="q_proj")]) == 0
+    assert stored_tensors(str(tmp_path / "out"))["mtp.fc.weight"].equal(unused)
+    assert weights(tmp_path / "out").keys() == weights(tiny_model()).keys()
 
 
 @pytest.mark.parametrize("frozen", [True, False])

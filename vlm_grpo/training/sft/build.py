@@ -8,12 +8,14 @@ from peft import PeftModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import ModelConfig
 
+from vlm_grpo.checkpoints.export import keep_unused
 from vlm_grpo.checkpoints.folders import model_written_whole
 from vlm_grpo.data import DataArguments, Examples
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.errors import ConfigError
-from vlm_grpo.families.adapters import merge
+from vlm_grpo.families.adapters import base_of, merge
 from vlm_grpo.families.pretrained import load_model
+from vlm_grpo.families.stored import stored_tensors
 from vlm_grpo.markers import ANSWER, END_THINK
 from vlm_grpo.tools.recorded import Recordings
 from vlm_grpo.training.inputs import RowLoader, model_keywords, open_family
@@ -59,15 +61,17 @@ def save_merged(trainer: VLMSFTTrainer) -> None:
         trainer.save_model()
         return
     folder = Path(trainer.args.output_dir)
-    trainer.save_model(str(folder / ADAPTER))
+    adapter = str(folder / ADAPTER)
+    trainer.save_model(adapter)
     with trainer.ranks.together():
         if trainer.ranks.is_main:
             # The model in training may be sharded or quantised, so the adapter goes into a fresh copy on the CPU.
             unset_hf_deepspeed_config()
             dtype = trainer.args.model_init_kwargs.get("dtype")
             dtype = getattr(torch, dtype) if dtype in ("bfloat16", "float16") else torch.float32
-            merged, _ = merge(load_model(str(folder / ADAPTER), torch.float32, trainer.args.trust_remote_code), dtype)
+            merged, _ = merge(load_model(adapter, torch.float32, trainer.args.trust_remote_code), dtype)
             merged.generation_config = trainer.model.generation_config
             with model_written_whole(folder) as scratch:
                 merged.save_pretrained(scratch)
                 trainer.processing_class.save_pretrained(scratch)
+                keep_unused(stored_tensors(*base_of(adapter)), scratch)
