@@ -10,6 +10,7 @@ import trl.trainer.grpo_trainer
 from tests import tiny
 from tests.engines.vllm.rig import SMALL_CACHE, engine_processes, needs_vllm
 from tests.launching import AS_INSTALLED, flags, free_port, launch, logged, write_held_out, write_rows
+from tests.methods.test_teacher import save_teacher
 from vlm_grpo.cli import main
 from vlm_grpo.engines.vllm.weights import PolicyWeights
 from vlm_grpo.runlog import read_events
@@ -169,3 +170,12 @@ def test_a_run_that_is_ahead_outlives_its_engine_saves_on_sigterm_and_resumes_on
     for side in ("trainer", "engine"):
         assert [0 <= share <= 1 for share in logged(job.out / "checkpoint-9", f"perf/{side}_wait_share")] == [True] * 9
     assert all("weights of version 8" in (job.out / log).read_text() for log in ("vllm.log", "vllm-engine1.log"))
+
+
+def test_a_teacher_alone_trains_a_run_whose_engine_is_ahead(job):
+    teacher = save_teacher(job.model, job.folder / "teacher")
+    assert main(job.command(teacher_model_name_or_path=teacher, reward_funcs="none", max_staleness=2)) == 0
+    checkpoint = job.out / "checkpoint-4"
+    assert 0 < max(logged(checkpoint, "rollout/version_lag")) <= 2
+    assert [0 < abs(kl) < 10 for kl in logged(checkpoint, "teacher/kl")] == [True] * 4
+    assert [norm > 0 for norm in logged(checkpoint, "grad_norm")] == [True] * 4  # there is no reward to give one
