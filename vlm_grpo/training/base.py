@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import PeftModel
@@ -27,7 +28,6 @@ from vlm_grpo.families.stored import BASE_DIGEST, stored_digest
 from vlm_grpo.runlog.facts import RunFacts
 from vlm_grpo.training.callbacks.reporting import add_reporting
 from vlm_grpo.training.callbacks.stopping import GuardedCallbacks, StoppingCallback
-from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.weights import prepare_weights
 
 PUT_RIGHT_HERE = ("The best checkpoint ", "Warning: The following arguments do not match")
@@ -80,9 +80,10 @@ class ResumableTrainer(Trainer):
             self._begin(args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint)
             run.enter_context(watchdog(self.ranks, getattr(args, "rank_timeout", RANK_TIMEOUT)))
             run.enter_context(self.stopping.watching())
-            run.enter_context(overridden(self.callback_handler, is_guarding=True))
+            run.enter_context(patch.multiple(self.callback_handler, is_guarding=True))
             resume, self._initial_global_step = checkpoints.resume, sys.maxsize  # until everything is restored
-            run.enter_context(overridden(args, eval_on_start=resume.validation_due if resume else args.eval_on_start))
+            if resume:
+                run.enter_context(patch.multiple(args, eval_on_start=resume.validation_due))
             try:
                 return super().train(resume and str(resume.checkpoint), trial, ignore_keys_for_eval)
             except Exception as error:
@@ -156,7 +157,7 @@ class ResumableTrainer(Trainer):
             self.callback_handler.raise_failure()
         self.is_in_train = self.callback_handler.is_guarding = False  # the best weights may now replace the last
         ends_with_best = self.args.load_best_model_at_end and not self.stopping.has_stopped
-        with overridden(self.args, save_total_limit=None, load_best_model_at_end=ends_with_best):
+        with patch.multiple(self.args, save_total_limit=None, load_best_model_at_end=ends_with_best):
             return super()._finalize_training(*args, **kwargs)
 
     def _send_telemetry(self) -> None:

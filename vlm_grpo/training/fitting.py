@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -31,7 +32,6 @@ from vlm_grpo.planning.run import GIB, Run, bits_of
 from vlm_grpo.random_state import random_state_kept
 from vlm_grpo.records import Completion, Prompt
 from vlm_grpo.terminal import tell
-from vlm_grpo.training.overrides import overridden
 
 LEAST_RESERVE = 1.0 * GIB  # on a GPU, no run gets by with less for CUDA and its activations
 REHEARSING_DEVICES = ("cuda",)  # elsewhere it would take as long as an update, and a lack of memory kills the process
@@ -250,7 +250,7 @@ def rehearse(
     with random_state_kept():  # dropout draws random numbers
         with accelerator.autocast():
             passes.cache_features(groups)
-        with overridden(passes, merges=False, copies=1):  # the made-up completions are equal, and fill the budget
+        with patch.multiple(passes, merges=False, copies=1):  # the made-up completions are equal, and fill the budget
             batches = passes.micro_batches(groups)
         for batch in batches:
             unreduced = nullcontext() if with_deepspeed else accelerator.no_sync(model)

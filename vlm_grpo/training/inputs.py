@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from datasets import Dataset
 from peft import PeftConfig, PeftModel
@@ -25,7 +26,6 @@ from vlm_grpo.families.pretrained import refusing_missing_weights
 from vlm_grpo.records import Example
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.training.defaults import adapter_of
-from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.preflight import check_bitsandbytes, check_wandb_login, preflight
 
 NEED_AN_ADAPTER = ("use_rslora", "use_dora", "load_in_4bit", "load_in_8bit")
@@ -103,7 +103,7 @@ def model_keywords(model: ModelConfig, args: Any) -> Iterator[dict[str, Any]]:
     quantization = get_quantization_config(model)
     if adapter_config(model.model_name_or_path):
         adapted = continued_adapter(model, args)
-        with overridden(args, model_init_kwargs=None):  # they have been used, and TRL would warn that they were not
+        with patch.multiple(args, model_init_kwargs=None):  # they have been used, and TRL would warn that they were not
             yield {"model": adapted, "quantization_config": quantization if getattr(args, "use_vllm", False) else None}
         return
     peft_config = adapter_of(model, args)

@@ -1,8 +1,4 @@
-"""Overriding TRL: what we swap for a moment, and what a user's subclass cannot change."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+"""The methods of TRL's trainer that a user's subclass cannot change."""
 
 from vlm_grpo.errors import ConfigError
 
@@ -27,13 +23,3 @@ def refuse_idle_overrides(subclass: type, ours: type) -> None:
                     f"{subclass.__name__} overrides {name}, which would have no effect: {ours.__name__} has a step of "
                     f"its own. Use {hook} in its place (see docs/extending.md)."
                 )
-
-
-@contextmanager
-def overridden(target: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
@@ -43,7 +44,7 @@ from vlm_grpo.training.defaults import choose_for_run, completed_adapter
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
 from vlm_grpo.training.frozen import Reference, given_teacher, load_teacher
-from vlm_grpo.training.overrides import overridden, refuse_idle_overrides
+from vlm_grpo.training.overrides import refuse_idle_overrides
 from vlm_grpo.training.preflight import preflight
 from vlm_grpo.training.reward_models import as_function
 from vlm_grpo.training.rollout_metrics import fill_completions_table, rewards_own_metrics, rollout_metrics
@@ -111,7 +112,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         rewards = [func for own in self.tasks.all_rewards for func in own.funcs]
         first_row, beta = Dataset.from_list([{"prompt": self.tasks.rows[0].prompt}]), args.beta or args.kl_reward_coef
         with (
-            overridden(args, use_vllm=False, beta=beta, model_init_kwargs=loading, reward_weights=None),
+            patch.multiple(args, use_vllm=False, beta=beta, model_init_kwargs=loading, reward_weights=None),
             tied_float32_head(model, args, peft_config),
             refusing_missing_weights(),
         ):
@@ -269,7 +270,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
         scorers = {vset: rewards.scorer for vset, rewards in sets.items()}
         with self._ready_to_validate():
             results = self.validator.run(scorers, self.state, metric_key_prefix)
-            with overridden(self, log_completions=False):
+            with patch.multiple(self, log_completions=False):
                 self.log(results)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
         return results

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import PeftConfig
@@ -13,7 +14,6 @@ from trl.trainer.utils import add_fused_lm_head
 
 from vlm_grpo.errors import ConfigError
 from vlm_grpo.families.pretrained import load_config
-from vlm_grpo.training.overrides import overridden
 
 
 def prepare_weights(model: nn.Module, reference: nn.Module | None, args: Any) -> None:
@@ -44,8 +44,8 @@ def tied_float32_head(model: Any, args: GRPOConfig, peft_config: PeftConfig | No
             config = load_config(model, args.trust_remote_code, revision) if isinstance(model, str) else model.config
             is_nested = hasattr(config, "vision_config") or peft_config is not None or hasattr(model, "peft_config")
             if is_nested and getattr(config, "tie_word_embeddings", False):
-                stack.enter_context(overridden(args, cast_lm_head_to_fp32=False))
-                stack.enter_context(overridden(grpo_trainer, add_fused_lm_head=_add_head))
+                stack.enter_context(patch.multiple(args, cast_lm_head_to_fp32=False))
+                stack.enter_context(patch.multiple(grpo_trainer, add_fused_lm_head=_add_head))
         yield
 
 

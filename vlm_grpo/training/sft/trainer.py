@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
@@ -16,7 +17,6 @@ from vlm_grpo.runlog.facts import RunFacts, TaskFacts
 from vlm_grpo.sampling.uniform import without
 from vlm_grpo.training.base import ResumableTrainer
 from vlm_grpo.training.held_out import without_leaks
-from vlm_grpo.training.overrides import overridden
 from vlm_grpo.training.sft.batches import Collator
 from vlm_grpo.training.sft.config import VLMSFTConfig
 
@@ -52,7 +52,7 @@ class VLMSFTTrainer(ResumableTrainer, SFTTrainer):
         family, collator.dummy_image = collator.family, self.ranks.size > 1
         # The parent wants a `Dataset` to look at, and must not tokenise it.
         data = {"train_dataset": Dataset.from_list([{"text": ""}]), "eval_dataset": held_out or None}
-        with overridden(args, dataset_kwargs={"skip_prepare_dataset": True}), refusing_missing_weights():
+        with patch.multiple(args, dataset_kwargs={"skip_prepare_dataset": True}), refusing_missing_weights():
             super().__init__(args=args, data_collator=collator, processing_class=family.processor, **data, **options)
         self.train_dataset = train_examples
         # Some models say no, and would get a mean of micro-batch means. The loss is TRL's, which takes the token count.
