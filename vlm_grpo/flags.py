@@ -42,8 +42,9 @@ class Rule:
     on_resume: OnResume = RESAMPLES
     unsupported: str | None = None  # why an inherited flag must keep its default
 
-    def apply(self, name: str, value: object, default: object) -> None:
-        if self.unsupported and value != default and value != []:
+    def apply(self, declared: Field, flags: object) -> None:
+        name, value = declared.name, getattr(flags, declared.name)
+        if self.unsupported and value != declared.default and value != []:
             raise ConfigError(f"{name}={value!r} is not supported: {self.unsupported}. Drop the flag.")
         if self.check and value is not None and not self.check.holds(value):
             raise ConfigError(f"{name}={value!r} cannot work: it must be {self.check.wanted}.")
@@ -78,15 +79,11 @@ def flag(default: Any, text: str, check: Check | None = None, on_resume: OnResum
     return made
 
 
-def default_of(declared: Field) -> Any:
-    return declared.default if declared.default_factory is MISSING else declared.default_factory()
-
-
 def check_flags(flags: Any) -> None:
     """Refuse any value that fails the check that it was declared with."""
     for declared in fields(flags):
         if declared in RULES:
-            RULES[declared].apply(declared.name, getattr(flags, declared.name), default_of(declared))
+            RULES[declared].apply(declared, flags)
 
 
 def flags_of(kind: type[Flags], source: object) -> Flags:
@@ -110,21 +107,21 @@ def add_flags(parser: argparse.ArgumentParser, kind: type, only: Collection[str]
         if only is not None and name not in only:
             continue
         options = _parsing(hints[name]) | dict(declared.metadata)
-        options["help"] = with_default(declared).replace("%", "%%")
+        default = declared.default if declared.default_factory is MISSING else declared.default_factory()
+        options["help"] = _with_default(options["help"], default).replace("%", "%%")
         if options.pop("positional", False):
             parser.add_argument(name, **options)
         else:
             names = [name, *options.pop("aliases", ())]
             spellings = dict.fromkeys(f"--{word}" for each in names for word in (each, each.replace("_", "-")))
             options.setdefault("metavar", None if "choices" in options else "X")
-            parser.add_argument(*spellings, default=default_of(declared), **options)
+            parser.add_argument(*spellings, default=default, **options)
 
 
-def with_default(declared: Field) -> str:
+def _with_default(text: str, default: object) -> str:
     """A flag's help, and its default if that says anything."""
-    default = default_of(declared)
     shown = " ".join(default) if isinstance(default, list) else default
-    return declared.metadata["help"] + ("" if shown is None or shown is False or shown == "" else f" Default: {shown}.")
+    return text + ("" if shown is None or shown is False or shown == "" else f" Default: {shown}.")
 
 
 def _parsing(hint: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 # C0 and C1 controls but tab and newline, the marks that reverse the direction of text, and lone surrogates.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -43,14 +43,11 @@ def library_bars(shown: bool) -> Iterator[None]:
     """Transformers draws a bar on every rank for each load and each save."""
     from transformers.utils import logging as transformers_logging
 
-    hide = not shown and transformers_logging.is_progress_bar_enabled()
-    if hide:
-        transformers_logging.disable_progress_bar()
-    try:
+    with ExitStack() as stack:
+        if not shown and transformers_logging.is_progress_bar_enabled():
+            transformers_logging.disable_progress_bar()
+            stack.callback(transformers_logging.enable_progress_bar)
         yield
-    finally:
-        if hide:
-            transformers_logging.enable_progress_bar()
 
 
 def show(text: object) -> bool:

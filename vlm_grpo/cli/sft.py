@@ -20,5 +20,5 @@ def main(argv: list[str]) -> int:
         from vlm_grpo.training.sft.config import FIXED_FLAGS
 
     refused = {name: reason for name, (_, reason) in FIXED_FLAGS.items()}
-    flags = parse_flags(PROG, FLAG_GROUPS, argv, SHOWN.split(), refused.get)
+    flags = parse_flags(PROG, FLAG_GROUPS, argv, first=SHOWN.split(), refused=refused.get)
     return run_and_report(lambda: build_trainer(*flags), save_merged, flags[-1])

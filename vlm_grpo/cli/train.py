@@ -21,5 +21,5 @@ def main(argv: list[str]) -> int:
         from vlm_grpo.cli.trainers import parse_flags, run_and_report
         from vlm_grpo.training.build import FLAG_GROUPS, build_trainer
 
-    flags = parse_flags(PROG, FLAG_GROUPS, argv, SHOWN.split(), lambda name: rule_of(name).unsupported)
+    flags = parse_flags(PROG, FLAG_GROUPS, argv, first=SHOWN.split(), refused=lambda name: rule_of(name).unsupported)
     return run_and_report(lambda: build_trainer(*flags), lambda trainer: trainer.save_model(), flags[-1])

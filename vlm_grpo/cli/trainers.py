@@ -34,15 +34,9 @@ class _Parser(HfArgumentParser):
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse_flags(
-    prog: str,
-    dataclass_types: Sequence[type],
-    argv: Sequence[str],
-    first: Sequence[str] = (),
-    refused: Callable[[str], str | None] = lambda _: None,
-) -> Any:
-    """One instance of each dataclass. `--help-all` lists the flags in `first` first, and says why any is `refused`."""
-    values = completed(read_flags(prog, dataclass_types, argv, first, refused))
+def parse_flags(prog: str, dataclass_types: Sequence[type], argv: Sequence[str], **listing: Any) -> Any:
+    """One instance of each dataclass. `listing` is the keywords of `read_flags`."""
+    values = completed(read_flags(prog, dataclass_types, argv, **listing))
     if VLMSFTConfig in dataclass_types:
         values = with_validation_schedule(values)
     return tuple(flags_of(kind, values) for kind in dataclass_types)
@@ -55,7 +49,10 @@ def read_flags(
     first: Sequence[str] = (),
     refused: Callable[[str], str | None] = lambda _: None,
 ) -> dict[str, Any]:
-    """The flags that were given, in `--config RECIPE.yaml` or on the command line, which wins."""
+    """The flags that were given, in `--config RECIPE.yaml` or on the command line, which wins.
+
+    `--help-all` lists the flags in `first` first, and says why any is `refused`.
+    """
     parser = _Parser(dataclass_types, prog=prog, usage="%(prog)s [--config RECIPE] [flags]", allow_abbrev=False)
     add_flags(parser, RecipeFlag)
     parser.add_argument("--help-all", "--help_all", action="help", help="Show this message.")

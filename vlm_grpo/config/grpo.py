@@ -35,12 +35,10 @@ class VLMGRPOConfig(TrainFlags, GRPOConfig):
         try:
             with on_this_machine(self):
                 super().__post_init__()
-        except ConfigError:
-            raise
-        except ValueError as error:
+        except ConfigError as error:
             if "generation_batch_size (" in str(error):
                 check_batch(self)  # says the same, with flags that work
-            raise ConfigError(str(error)) from error
+            raise
         self.num_generations_eval, self.load_best_model_at_end = samples, ends_with_best
         self.chosen = {name: getattr(self, name) for name in self.chosen}  # as the parent has converted them
         choose_batch(self)

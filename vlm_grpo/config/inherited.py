@@ -92,4 +92,4 @@ def rule_of(name: str) -> Rule:
 def check_inherited(args: Any) -> None:
     """For `train`, once TRL has resolved its flags."""
     for each in fields(args):
-        rule_of(each.name).apply(each.name, getattr(args, each.name), each.default)
+        rule_of(each.name).apply(each, args)

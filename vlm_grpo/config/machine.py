@@ -19,9 +19,12 @@ DS_CONFIGS = Path(__file__).parents[1] / "ds_configs"
 
 @contextmanager
 def on_this_machine(args: TrainingArguments) -> Iterator[None]:
-    """Wraps `TrainingArguments.__post_init__`, which sets up the devices."""
-    with patch_environment(**_fit_flags(args)):
-        yield
+    """Wraps `TrainingArguments.__post_init__`, which sets up the devices. Its refusals become ours."""
+    try:
+        with patch_environment(**_fit_flags(args)):
+            yield
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
     check_checkpointing(args)
     keep_to_one_gpu(args)
 

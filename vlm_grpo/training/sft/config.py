@@ -54,10 +54,7 @@ class VLMSFTConfig(OfferFlags, SFTFlags, SFTConfig):
         if self.box_convention and not (self.tools or self.environment):
             raise ConfigError("box_convention has no effect here. Pass --environment zoom, or drop it.")
         with on_this_machine(self):
-            try:
-                super().__post_init__()
-            except ValueError as error:
-                raise ConfigError(str(error)) from error
+            super().__post_init__()
         self.remove_unused_columns = False  # the collator takes whole examples
         if attention := default_attention(self):
             self.model_init_kwargs = {"attn_implementation": attention, **(self.model_init_kwargs or {})}  # type: ignore[has-type]
