@@ -34,10 +34,6 @@ class Trajectory:
         values: Sequence[float | None] = self.completion.rollout_logps or [None] * len(self.loss_mask)
         return torch.tensor([torch.nan if value is None else value for value in values])
 
-    @property
-    def mean_advantage(self) -> float:
-        return float(torch.as_tensor(self.advantage).mean())
-
 
 Trajectories = list[Trajectory]  # of one group
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor, nn
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
@@ -72,5 +73,5 @@ class Step:
 
 def _shown(scored: Sequence[ScoredGroup], trained: Sequence[Trajectories]) -> list[ScoredGroup]:
     """With each completion's advantage, for callbacks and the log. A group that was left out has 0."""
-    means = {rows[0].prompt: [row.mean_advantage for row in rows] for rows in trained}
+    means = {rows[0].prompt: [float(torch.as_tensor(row.advantage).mean()) for row in rows] for rows in trained}
     return [replace(group, advantages=means.get(group.prompt, [0.0] * len(group.texts))) for group in scored]

@@ -1,12 +1,13 @@
 """The models that score the policy's tokens: the reference of the KL, and a teacher."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import extract_model_from_parallel
+from peft import PeftModel
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import add_fused_lm_head, use_adapter
 
@@ -20,32 +21,23 @@ from vlm_grpo.methods.retelling import adopt_prompts
 from vlm_grpo.methods.teacher import Teacher
 
 
-@dataclass(frozen=True)
-class Reference:
-    ref_model: Any  # None with LoRA, where the reference is the policy less its adapter
-    model: Any
-    accelerator: Accelerator
-    passes: Passes
+def note_reference(ref_model: Any, model: Any, passes: Passes, groups: Sequence[Trajectories]) -> None:
+    """Give each trajectory its `ref_logps`. With LoRA `ref_model` is None: it is `model` less its adapter."""
+    passes.cache_features(groups)
+    with _without_adapter(model) if ref_model is None else nullcontext(ref_model) as reference:
+        bare = passes.policy if ref_model is None else extract_model_from_parallel(ref_model)
+        for batch, scores in passes.without_gradient("reference", reference, bare, groups):
+            for row, ref_logps in batch.split(scores.logps):
+                row.ref_logps = ref_logps
 
-    def __call__(self, groups: Sequence[Trajectories]) -> None:
-        """Give each trajectory its `ref_logps`."""
-        self.passes.cache_features(groups)
-        with self._active() as (model, bare):
-            for batch, scores in self.passes.without_gradient("reference", model, bare, groups):
-                for row, ref_logps in batch.split(scores.logps):
-                    row.ref_logps = ref_logps
 
-    @contextmanager
-    def _active(self) -> Iterator[tuple[Any, Any]]:
-        """The model to call, and the Transformers model inside it."""
-        if self.ref_model is not None:
-            yield self.ref_model, self.accelerator.unwrap_model(self.ref_model)
-            return
-        frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
-        with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
-            yield self.model, self.model.get_base_model()
-        for weight in frozen:  # switching an adapter back on also thaws its layers in a frozen tower
-            weight.requires_grad_(False)
+@contextmanager
+def _without_adapter(model: PeftModel) -> Iterator[PeftModel]:
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    with use_adapter(model, "ref" if "ref" in model.peft_config else None):
+        yield model
+    for weight in frozen:  # switching an adapter back on also thaws its layers in a frozen tower
+        weight.requires_grad_(False)
 
 
 def given_teacher(argument: Any, args: VLMGRPOConfig) -> Any:

@@ -28,7 +28,7 @@ from vlm_grpo.sampling.uniform import UniformSampler
 from vlm_grpo.tasks import Mixture, Task, check_names
 from vlm_grpo.tools import Toolbox
 from vlm_grpo.tools.loading import OFF, listed
-from vlm_grpo.training.held_out import HeldOut, held_out, without_leaks
+from vlm_grpo.training.held_out import held_out, without_leaks
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ class Tasks:
         self.sets = {task.name: self._training_rows(task) for task in self.given}
         self.validation: dict[ValidationSet, Rewards] = {}
         self._golds: dict[str, list[str]] = {}  # by task, how its reference answers are graded
-        self._held_out: dict[str, HeldOut] = {}
+        self._held_out: dict[str, dict[str, Any]] = {}  # by task, which rows were held out
 
     def hold_out(self, given: Any, saved: Saved, ranks: Ranks, by_default: bool) -> None:
         """Settle the validation sets: those `given`, and rows of each task that has none. No task trains on them."""
@@ -63,7 +63,7 @@ class Tasks:
             can_grade = bool(self.rewards[name].funcs) or rows[0].solution is not None
             is_wanted = by_default and can_grade and name not in served
             if split := held_out(rows, args, saved, name, is_wanted, ranks):
-                self._held_out[name] = split
+                self._held_out[name] = split.record
                 tasks.append(Task(name or "held_out" * bool(tasks), split.validation))
                 self.sets[name] = split.training
         sets = {task.name: self._examples(task.examples, None).dataset for task in tasks}
@@ -173,9 +173,8 @@ class Tasks:
             for task, (name, each) in zip(self.given, self.rewards.items(), strict=True)
             if name
         }
-        held_out = {name: split.record for name, split in self._held_out.items()}
         return {
-            "held_out_rows": held_out,
+            "held_out_rows": self._held_out,
             "task_names": list(own),
             "task_weights": [task.weight for task in self.given],
             "task_settings": own,

@@ -43,7 +43,7 @@ from vlm_grpo.training.callbacks.stuck import PatienceCallback, StuckCallback
 from vlm_grpo.training.defaults import choose_for_run, completed_adapter
 from vlm_grpo.training.engines import EngineBuilder, training_sampling
 from vlm_grpo.training.fitting import Fitting, refuse_what_cannot_fit
-from vlm_grpo.training.frozen import Reference, given_teacher, load_teacher
+from vlm_grpo.training.frozen import given_teacher, load_teacher, note_reference
 from vlm_grpo.training.overrides import refuse_idle_overrides
 from vlm_grpo.training.preflight import preflight
 from vlm_grpo.training.reward_models import as_function
@@ -206,7 +206,7 @@ class VLMGRPOTrainer(ResumableTrainer, GRPOTrainer):
             advantages=Advantages(self.advantage_func, self.tasks.weights_of, **shared),
             learner=Learner(**shared | parts, objective=objective, methods=self.methods),
             old=partial(self.passes.note_old, self.model),
-            reference=Reference(self.ref_model, self.model, self.accelerator, self.passes),
+            reference=partial(note_reference, self.ref_model, self.model, self.passes),
             report=self._log_rollout,
             show=self._show_groups,
         )
