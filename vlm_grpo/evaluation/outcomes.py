@@ -41,12 +41,14 @@ class Outcome(NamedTuple):
         marks, texts = zip(*(pair for pair in zip(marks, texts, strict=True) if not pair[0].failed), strict=True)
         right = [bool(mark.right) for mark in marks]
         shown = right.index(solved := 2 * sum(right) > len(right))
+        text = redact(texts[shown])
+        answer = marks[shown].answer if text == texts[shown] else None  # it could be part of a credential
         return Outcome(
             accuracy=fmean(mark.accuracy or 0.0 for mark in marks),
             prose_accuracy=fmean(mark.prose_accuracy or 0.0 for mark in marks),
             unanswered=fmean(mark.answer is None and (mark.accuracy or 0) <= 0 for mark in marks),
             solved=solved,
-            answer=(redact(marks[shown].answer or "") or redact(texts[shown])[-ANSWER_CHARACTERS:])[:ANSWER_CHARACTERS],
+            answer=(answer or text[-ANSWER_CHARACTERS:])[:ANSWER_CHARACTERS],
         )
 
 

@@ -19,7 +19,7 @@ from vlm_grpo.terminal import shorten
 Record = dict[str, Any]
 """JSON, with the fields that docs/formats.md lists. The page's scripts read it as it is."""
 Redact = Callable[[Any], Any]
-"""Takes credentials out of a text or a dict. It comes before `shorten`, which could leave part of one."""
+"""Takes credentials out of a text or a dict. It comes before any cut, which could leave part of one."""
 
 MAX_IMAGES, MAX_CLIPS, STRIP_FRAMES = 8, 4, 8
 IMAGE_SIDE, SMALL_SIDE = 448, 224  # the second is for frames and tools' images
@@ -59,10 +59,11 @@ def sample_group(group: ScoredGroup, redact: Redact = lambda text: text) -> Reco
 
 
 def _completion(group: ScoredGroup, index: int, side: int, redact: Redact) -> Record:
-    completion, answer = group.completions[index], find_answer(group.texts[index])
+    completion, text = group.completions[index], redact(group.texts[index])
+    answer = find_answer(text)
     return {
-        "text": shorten(redact(group.texts[index]), MAX_CHARACTERS),  # of an episode, the last turn
-        "answer": answer and shorten(redact(answer), 240),
+        "text": shorten(text, MAX_CHARACTERS),  # of an episode, the last turn
+        "answer": answer and shorten(answer, 240),
         "right": group.right[index],
         "rewards": {name: finite(values[index]) for name, values in group.rewards.items()},
         "total": finite(group.totals[index]),
@@ -83,7 +84,7 @@ def _turns(episode: Completion, prompt: Prompt, side: int, redact: Redact) -> li
         arguments = json.dumps(redact(call.arguments), ensure_ascii=False, default=str) if call else ""
         return {
             "tool": call and shorten(redact(call.name), 200),
-            "arguments": shorten(arguments, 400),
+            "arguments": shorten(redact(arguments), 400),  # again, for the keys of a dict
             "failed": bool(call and call.failed),
             "text": shorten(redact(text), RESULT_CHARACTERS),
             "images": [_tool_image(each, prompt, side) for each in media],

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
+from trl.trainer.utils import redact_secrets
 
 from vlm_grpo.config.grpo import VLMGRPOConfig
 from vlm_grpo.distributed.ranks import Ranks
@@ -98,7 +99,7 @@ def _seen(group: ScoredGroup) -> _Seen:
         right=fmean(map(bool, group.right)),
         cut_off=fmean(completion.reached_limit for completion in completions),
         unanswered=fmean(find_answer(text) is None for text in group.texts),
-        shown=f"  {shown}{group.totals[0]} for {shorten(group.texts[0], 300)!r}",
+        shown=f"  {shown}{group.totals[0]} for {shorten(redact_secrets(group.texts[0]), 300)!r}",
     )
 
 
