@@ -5,7 +5,6 @@ vlm-grpo eval --model_name_or_path runs/geoqa --dataset_name data/geoqa --reward
 
 import argparse
 import itertools
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,7 +30,7 @@ from vlm_grpo.evaluation.sets import ValidationSet, validation_sets
 from vlm_grpo.evaluation.stored import COMPLETIONS, SUMMARY, ControlName, categories
 from vlm_grpo.flags import add_flags, at_least, flag, flags_of
 from vlm_grpo.rewards import Scorer
-from vlm_grpo.terminal import printable, show
+from vlm_grpo.terminal import show, tell
 from vlm_grpo.tools import Toolbox
 
 SAMPLING_FLAGS = {"n": "num_generations_eval", "temperature": "eval_temperature", "top_p": "eval_top_p"}
@@ -113,7 +112,7 @@ def main(argv: list[str]) -> int:
                 result = evaluate(policy, vset, scorer, args.seed, on_groups=save, **controls)
             used = {name: value for name, value in vars(flags[vset.name]).items() if name in INHERITED}
             show(results.add_set(vset, result, used | {"accuracy_reward": scorer.accuracy_name}, args.by))
-    _tell(f"Summary: {args.output_dir / SUMMARY}\nCompletions: {args.output_dir / COMPLETIONS}")
+    tell(f"Summary: {args.output_dir / SUMMARY}\nCompletions: {args.output_dir / COMPLETIONS}")
     return 0
 
 
@@ -124,10 +123,6 @@ def _save(results: Results, name: str, bar: tqdm, groups: list[MarkedGroup], con
     bar.update(len(groups))
 
 
-def _tell(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
 def _parse(argv: list[str]) -> tuple[EvalFlags, _Given]:
     args, typed = parse_policy_flags(EvalFlags, "vlm-grpo eval", __doc__, argv, NOT_FROM_RECIPE)
     add_flags(parser := argparse.ArgumentParser(), EvalFlags)
@@ -136,9 +131,9 @@ def _parse(argv: list[str]) -> tuple[EvalFlags, _Given]:
     given = _Given(trained, read_recipes(parser, args.config, NOT_FROM_RECIPE), typed)
     if given.trained:
         tasks = ", ".join(task["name"] for task in given.tasks)
-        _tell(f"The prompt, limits, tools and rewards are those that {run} was trained with, unless a flag is given.")
+        tell(f"The prompt, limits, tools and rewards are those that {run} was trained with, unless a flag is given.")
         if tasks:
-            _tell(f"To ask a set as one of its tasks ({tasks}), name it TASK=SOURCE.")
+            tell(f"To ask a set as one of its tasks ({tasks}), name it TASK=SOURCE.")
     elif args.like_run not in (None, "none"):
         raise ConfigError(f"--like_run {run} has no record of a run. Give a run's --output_dir, checkpoint or export.")
     refuse_code(given.flags({}), layered(given.recipe, typed), "tools", "environment")
@@ -172,7 +167,7 @@ def _check_column(sets: dict[str, Examples], by: str) -> None:
         names = dict.fromkeys(name for columns in firsts for name in columns if columns[name] is not None)
         raise ConfigError(f"No row has a value in the column {by}. Give --by one of: {', '.join(names)}.")
     for name in lacking:
-        _tell(f"{name} has no column {by}, so it is not split.")
+        tell(f"{name} has no column {by}, so it is not split.")
 
 
 def _with_sampling(examples: dict[str, Examples], args: EvalFlags, given: _Given) -> list[ValidationSet]:

@@ -1,6 +1,5 @@
 """Validation during training, through the run's own engine, and the verdict with which a run ends."""
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from vlm_grpo.evaluation.verdict import Verdict
 from vlm_grpo.rewards import Scorer
 from vlm_grpo.runlog.events import read_events, validated_rows
 from vlm_grpo.runlog.samples import Redact
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import tell
 from vlm_grpo.training.callbacks.stopping import StoppingCallback
 
 
@@ -72,7 +71,7 @@ class Validator(Answerer, TrainerCallback):
                     self.notify("on_verdict", name=_name(vset), verdict=verdict)
         except VLMGRPOError as error:
             if self.ranks.is_main:
-                print(printable(f"There is no verdict on this run. {error}"), file=sys.stderr, flush=True)
+                tell(f"There is no verdict on this run. {error}")
 
     def _verdict(self, vset: ValidationSet, scorer: Scorer, state: TrainerState) -> Verdict | None:
         """The first validation against the model that the run ends with."""

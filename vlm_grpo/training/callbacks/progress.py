@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.utils import is_in_notebook
 
 from vlm_grpo.runlog.events import finite, validation_scores
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import printable, tell
 
 BAR_FORMAT = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
 SECONDS_BETWEEN_LINES = 30
@@ -83,7 +83,7 @@ class ProgressBarCallback(TrainerCallback):
             self._bar.set_description_str(printable(text))
         elif is_due and state.is_world_process_zero:
             self._printed_at = time.monotonic()
-            print(printable(f"step {state.global_step}/{state.max_steps}, {text}"), file=sys.stderr, flush=True)
+            tell(f"step {state.global_step}/{state.max_steps}, {text}")
             return True
         return False
 

@@ -29,7 +29,7 @@ from vlm_grpo.runlog.facts import RunFacts, TaskFacts
 from vlm_grpo.runlog.health import HealthMonitor
 from vlm_grpo.runlog.settings import shareable
 from vlm_grpo.runlog.writer import RunLog
-from vlm_grpo.terminal import printable
+from vlm_grpo.terminal import printable, tell
 from vlm_grpo.training.callbacks.progress import ProgressBarCallback
 from vlm_grpo.training.callbacks.summary import summary
 from vlm_grpo.training.callbacks.wandb_samples import WandbSamplesCallback
@@ -62,7 +62,7 @@ class ReportingCallback(TrainerCallback):
         if not state.is_world_process_zero:
             return
         facts = self._facts()
-        print(printable(summary(args, state, facts, model)), file=sys.stderr, flush=True)
+        tell(summary(args, state, facts, model))
         self._log = RunLog(args.output_dir, state.global_step, facts.checkpoint, redact_secrets)
         self._log.start(state.global_step, state.max_steps, _config(args, facts, model))
         hooks = {facts.given.get(code_setting(name, "hook")) for name in ("advantage_func", "loss_func")}
@@ -98,7 +98,7 @@ class ReportingCallback(TrainerCallback):
 
     def on_verdict(self, _: object, state: TrainerState, *__: object, name: str, verdict: Verdict) -> None:
         if self._log:
-            print(printable(f"Did training help? {name}: {verdict}"), file=sys.stderr, flush=True)
+            tell(f"Did training help? {name}: {verdict}")
             shown = {"rows": len(verdict.pairs), "figures": verdict.figures(), "findings": verdict.findings()}
             self._log.verdict(state.global_step, set=name, result=verdict.result, **shown)
             self._write_report()
@@ -138,10 +138,8 @@ def _config(args: TrainingArguments, facts: RunFacts, model: PreTrainedModel) ->
     config = {**args.to_dict(), "world_size": args.world_size}
     if "model_name_or_path" not in facts.flags and hasattr(model, "config"):
         tasks = [_as_flags(task, facts) for task in facts.tasks]
-        config |= {
-            "model_name_or_path": model.config.name_or_path,
-            **({"tasks": tasks} if tasks[0]["name"] else tasks[0]),
-        }
+        config["model_name_or_path"] = model.config.name_or_path
+        config |= {"tasks": tasks} if tasks[0]["name"] else tasks[0]
         config.pop("name", None)
     if len(facts.tasks) == 1:
         config["accuracy_reward"] = facts.accuracy_reward  # the one in use, whether or not the flag named it

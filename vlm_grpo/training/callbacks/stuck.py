@@ -1,6 +1,5 @@
 """Ends a run that does not learn, and says why: its rewards teach it nothing, or validation has stopped improving."""
 
-import sys
 from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from vlm_grpo.errors import ConfigError, TrainingError
 from vlm_grpo.records import ScoredGroup
 from vlm_grpo.rewards import find_answer
 from vlm_grpo.runlog.events import finite
-from vlm_grpo.terminal import printable, shorten
+from vlm_grpo.terminal import shorten, tell
 
 # The fewest groups that show it, so that small batches with rare successes go on.
 GROUPS_AT_START, GROUPS_AFTER_LEARNING = 48, 256
@@ -61,7 +60,7 @@ class StuckCallback(TrainerCallback):
         if not self._is_done:
             self.fail(TrainingError(message))
         elif self.ranks.is_main:  # it has learnt all that there is, which is no failure
-            print(printable(message), file=sys.stderr, flush=True)
+            tell(message)
 
     def on_step_end(self, args: VLMGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self._is_done:
@@ -128,9 +127,8 @@ def _has_run_out(args: VLMGRPOConfig, state: TrainerState) -> bool:
     if len(later) < args.early_stopping_patience or sign * later[-1] > sign * state.best_metric:
         return False
     if state.is_world_process_zero:
-        print(
+        tell(
             f"The run ends at step {state.global_step:,}: {key} has not improved in the {len(later)} validations since "
-            f"step {best:,}. To go on, resume with a higher --early_stopping_patience, or 0.",
-            file=sys.stderr,
+            f"step {best:,}. To go on, resume with a higher --early_stopping_patience, or 0."
         )
     return True

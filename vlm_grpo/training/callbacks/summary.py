@@ -12,7 +12,7 @@ from vlm_grpo.errors import DataError
 from vlm_grpo.families import Family
 from vlm_grpo.records import Prompt
 from vlm_grpo.runlog.facts import RunFacts, TaskFacts
-from vlm_grpo.terminal import shorten
+from vlm_grpo.terminal import counted, shorten
 
 PROMPT_CHARACTERS = 1600
 REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])\1{2,}")  # such as an image's placeholders
@@ -39,11 +39,11 @@ def _rows(facts: RunFacts) -> str:
 
 
 def _batch(args: TrainingArguments) -> str:
-    size, ranks = _batch_size(args), _counted(args.world_size, "rank")
+    size, ranks = _batch_size(args), counted(args.world_size, "rank")
     if not isinstance(args, VLMGRPOConfig):
-        return f"{_counted(size, 'row')} per step, on {ranks}"
-    rollout = f"{_counted(args.prompts_per_rollout, 'prompt')} × {args.num_generations} completions per rollout"
-    return f"{rollout}, {_counted(size, 'completion')} per step, on {ranks}"
+        return f"{counted(size, 'row')} per step, on {ranks}"
+    rollout = f"{counted(args.prompts_per_rollout, 'prompt')} × {args.num_generations} completions per rollout"
+    return f"{rollout}, {counted(size, 'completion')} per step, on {ranks}"
 
 
 def _steps(args: TrainingArguments, state: TrainerState, facts: RunFacts) -> str:
@@ -88,8 +88,8 @@ def _tools(facts: RunFacts, args: TrainingArguments) -> str:
     if not facts.tools or not isinstance(args, VLMGRPOConfig):
         return ", ".join(facts.tools)
     turns = args.max_tool_calling_iterations
-    limits = [] if turns is None else [f"{_counted(turns, 'turn')} with calls"]
-    limits += [_counted(args.max_tool_images, "image"), _counted(args.max_completion_length, "token")]
+    limits = [] if turns is None else [f"{counted(turns, 'turn')} with calls"]
+    limits += [counted(args.max_tool_images, "image"), counted(args.max_completion_length, "token")]
     return f"{', '.join(facts.tools)} (per episode, at most {', '.join(limits)})"
 
 
@@ -101,7 +101,7 @@ def _first_prompt(task: TaskFacts, family: Family) -> str:
         return str(error)
     text = family.tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False)
     text = REPEATED_TOKEN.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text)
-    lines = [f"{prompt.example.origin}: {_counted(len(prompt.ids), 'token')}{_pictures(prompt)}"]
+    lines = [f"{prompt.example.origin}: {counted(len(prompt.ids), 'token')}{_pictures(prompt)}"]
     lines += [f"  | {line}" for line in shorten(text, PROMPT_CHARACTERS).split("\n")]
     if prompt.example.solution is not None:
         lines.append(f"Answer:    {shorten(str(prompt.example.solution), 200)}")
@@ -110,12 +110,8 @@ def _first_prompt(task: TaskFacts, family: Family) -> str:
 
 def _pictures(prompt: Prompt) -> str:
     each = [f"image of {image.width}×{image.height}" for image in prompt.images] + [
-        f"video of {_counted(len(clip.frames), 'frame')} of {clip.frames[0].width}×{clip.frames[0].height} "
+        f"video of {counted(len(clip.frames), 'frame')} of {clip.frames[0].width}×{clip.frames[0].height} "
         f"({clip.timestamps[0]:.1f} to {clip.timestamps[-1]:.1f} s)"
         for clip in prompt.clips
     ]
     return "".join(f", {text}" for text in each[:4]) + (f" and {len(each) - 4} more" if len(each) > 4 else "")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
