@@ -17,7 +17,7 @@ from vlm_grpo.checkpoints.digests import file_digest
 from vlm_grpo.errors import CheckpointError
 from vlm_grpo.families.pretrained import OUTDATED
 from vlm_grpo.families.stored import BASE_DIGEST
-from vlm_grpo.runlog import has_run
+from vlm_grpo.runlog.events import check_version, has_run
 
 VERSION = 3
 MANIFEST = "vlm_grpo.json"
@@ -125,11 +125,7 @@ def clear_earlier_run(output_dir: Path, resumes: bool, source_model: Path) -> No
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
     manifest = json.loads((checkpoint / MANIFEST).read_text())
-    if manifest["version"] > VERSION:
-        raise CheckpointError(
-            f"{checkpoint} has format version {manifest['version']}, and this release reads up to {VERSION}. "
-            "Upgrade vlm-grpo."
-        )
+    check_version(int(manifest["version"]), VERSION, checkpoint, CheckpointError)
     return manifest
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from vlm_grpo.planning.engine import max_num_seqs
 from vlm_grpo.tools import Toolbox
 
 
-def open_family(args: PolicyFlags, toolbox: Toolbox | None = None) -> Family:
+def open_family(args: PolicyFlags, toolbox: Toolbox) -> Family:
     """Everything that can be checked before the weights are read."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ConfigError(
@@ -43,8 +43,7 @@ def open_family(args: PolicyFlags, toolbox: Toolbox | None = None) -> Family:
         revision=args.model_revision,
         **args.prompt_limits,
     )
-    if toolbox:
-        toolbox.attach(family, args.max_prompt_length and args.max_prompt_length + args.max_completion_length)
+    toolbox.attach(family, args.max_prompt_length and args.max_prompt_length + args.max_completion_length)
     return family
 
 
@@ -58,10 +57,10 @@ def usable_examples(rows: Dataset, family: Family, args: PolicyFlags) -> Example
 
 @contextmanager
 def open_policy(
-    args: PolicyFlags, family: Family, sets: Iterable[Examples], log_dir: Path, toolbox: Toolbox | None = None
+    args: PolicyFlags, family: Family, sets: Iterable[Examples], log_dir: Path, toolbox: Toolbox
 ) -> Iterator[Policy]:
     """`toolbox` is the one that `open_family` was given."""
-    toolbox, fleet = toolbox or Toolbox.of(None), None
+    fleet = None
     dtype = "float32" if args.dtype == "auto" and not torch.cuda.is_available() else args.dtype
     if args.use_vllm:
         settings = sized(VLLMSettings.of(args, alone=True, log_dir=log_dir), family, toolbox, [e.dataset for e in sets])
@@ -72,9 +71,5 @@ def open_policy(
         model = merge(model, model.dtype)[0] if must_merge else model.get_base_model()
     if torch.cuda.is_available() and not fleet:  # vLLM gets its weights from host memory
         model.cuda()
-    engine = build_engine(model, family, toolbox, fleet)
-    policy = Policy(model, family, args.max_completion_length, args.per_device_eval_batch_size, engine)
-    try:
-        yield policy
-    finally:
-        policy.engine.close()
+    with closing(build_engine(model, family, toolbox, fleet)) as engine:
+        yield Policy(model, family, args.max_completion_length, args.per_device_eval_batch_size, engine)

@@ -4,7 +4,6 @@ import json
 import re
 import time
 from collections.abc import Iterable
-from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -52,12 +51,9 @@ def _render(runs: list[LoggedRun]) -> str:
         ],
         "rows": [{"run": at, **each} for at, run in enumerate(runs) for each in _rows(run, ROW_BYTES / len(runs))],
     }
+    assets = PackageLoader("vlm_grpo.report", "assets")
     environment = Environment(
-        loader=PackageLoader("vlm_grpo.report", "assets"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=assets, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["mark_code"] = _mark_code
     return environment.get_template("report.html.jinja").render(
@@ -68,7 +64,7 @@ def _render(runs: list[LoggedRun]) -> str:
         versions=_settings(runs, "versions"),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         data=_script_json(data),
-        asset=lambda name: Markup((files("vlm_grpo.report") / "assets" / name).read_text(encoding="utf-8")),
+        asset=lambda name: Markup(assets.get_source(environment, name)[0]),
     )
 
 

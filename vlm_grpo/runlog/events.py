@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from vlm_grpo.errors import DataError
+from vlm_grpo.errors import DataError, VLMGRPOError
 
 LOG_NAME = "run.jsonl"
 VERSION = 2
@@ -59,11 +59,11 @@ def validated_rows(events: Iterable[Event], name: str) -> dict[int, list[list[An
     return by_step
 
 
-def check_version(version: object, newest: int, path: Path) -> None:
+def check_version(version: object, newest: int, path: Path, error: type[VLMGRPOError] = DataError) -> None:
     if not isinstance(version, int):
-        raise DataError(f"{path} has no format version, so vlm-grpo did not write it. Give a run's output folder.")
+        raise error(f"{path} has no format version, so vlm-grpo did not write it. Give a run's output folder.")
     if version > newest:
-        raise DataError(f"{path} has format version {version}, and this vlm-grpo reads up to {newest}. Upgrade it.")
+        raise error(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade vlm-grpo.")
 
 
 def finite(number: float | None) -> float | None:

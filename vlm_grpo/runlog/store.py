@@ -50,11 +50,8 @@ class SampleStore:
     def __init__(self, run_folder: Path, source: Path | None, step: int) -> None:
         self.folder = run_folder / FOLDER_NAME
         self.sizes: dict[str, dict[int, int]] = {}  # series -> step -> bytes
-        inherited = [] if source is None else [entry for entry in _stored(source) if entry[1] <= step]
-        for series, earlier, path in inherited:
-            if source == run_folder:
-                self.sizes.setdefault(series, {})[earlier] = path.stat().st_size
-            else:
+        for series, earlier, path in _stored(source) if source else ():
+            if earlier <= step:
                 self._write(series, earlier, path.read_bytes())
         for series, stale, path in _stored(run_folder):
             if stale not in self.sizes.get(series, {}):

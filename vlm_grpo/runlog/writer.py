@@ -74,9 +74,9 @@ class RunLog:
     def end(self, step: int, summary: Mapping[str, Any]) -> None:
         self._append("end", step, _numbers(summary))
 
-    def _earlier_run(self, checkpoint: str | Path | None) -> Path | None:
+    def _earlier_run(self, checkpoint: Path | None) -> Path | None:
         # The log beside the checkpoint comes first: it is that checkpoint's history, whatever this folder holds.
-        beside = [] if checkpoint is None else [Path(checkpoint).resolve().parent]
+        beside = [] if checkpoint is None else [checkpoint.resolve().parent]
         return next((folder for folder in [*beside, self.folder] if has_run(folder)), None)
 
     def _append(self, kind: Kind, step: int, data: dict[str, Any]) -> None:

@@ -73,9 +73,6 @@ class Cluster:
     def done(self) -> bool:
         return self.frontier == len(self.rows)
 
-    def window(self, size: int) -> np.ndarray:
-        return self.rows[self.frontier : self.frontier + size]
-
     def update(self, level: Level, advance: int) -> None:
         self.score = (1 - TARGET_WEIGHT) * self.score + TARGET_WEIGHT * TARGETS[level]
         if level == "medium" and not self.was_medium:
@@ -201,7 +198,7 @@ class FrontierCurriculum(PromptSampler):
         return np.resize(others + drawn, count).tolist()
 
     def _usable(self, cluster: Cluster) -> np.ndarray:
-        window = cluster.window(self.settings.window)
+        window = cluster.rows[cluster.frontier : cluster.frontier + self.settings.window]
         return window[~self.retired[window]]
 
     def _move_on(self) -> None:
