@@ -25,27 +25,27 @@ class EpisodeEngine(Engine):
         self._starting: dict[Ticket, float] = {}  # groups that have asked for no turn yet, and since when
         self._asked: SimpleQueue[tuple[Ticket, Job, Future[Group]]] = SimpleQueue()
         self._sampling: dict[Ticket, Future[Group]] = {}  # by the inner engine's ticket
-        self._prompts: dict[Ticket, Prompt] = {}  # those whose keys the inner engine may hold
 
     def submit(self, prompt: Prompt, sampling: Sampling, seed: int) -> Ticket:
         ticket = super().submit(prompt, sampling, seed)
+        self._starting[ticket] = time.monotonic()
         playing = play_group(self.rules, self.jobs[ticket], partial(self._sample, ticket), self._is_local)
-        self._starting[ticket], self._playing[ticket] = time.monotonic(), submit(playing, "episodes")
+        self._playing[ticket] = submit(playing, "episodes")
         return ticket
 
     def poll(self) -> dict[Ticket, Group]:
         if not self._is_gathering():
             self._pass_on_turns()
-        finished = {}
-        for ticket in [ticket for ticket, future in self._playing.items() if future.done()]:
-            if error := self._playing[ticket].exception():
-                self._abandon()
-                raise error
-            finished[ticket] = self._end(ticket).result()
+        finished = {ticket: future.result() for ticket, future in self._playing.items() if future.done()}
+        for ticket, group in finished.items():
+            del self.jobs[ticket], self._playing[ticket]
+            self.inner.release(group.prompt)
         return finished
 
     def close(self) -> None:
-        self._abandon()
+        for future in self._playing.values():
+            future.cancel()
+        self.jobs, self._playing, self._starting, self._sampling = {}, {}, {}, {}
         self.inner.close()
 
     async def _sample(self, ticket: Ticket, job: Job) -> Group:
@@ -62,20 +62,7 @@ class EpisodeEngine(Engine):
         asked = [self._asked.get() for _ in range(self._asked.qsize())]
         for ticket, job, future in sorted(asked, key=lambda each: (each[0], each[1].seed)):
             if ticket in self._playing:
-                self._prompts[ticket] = getattr(job.prompt, "base", job.prompt)
                 self._sampling[self.inner.submit(*job)] = future
         for ticket, group in (self.inner.poll() if self.inner.jobs else {}).items():
-            with suppress(KeyError, InvalidStateError):  # its episode was abandoned
+            with suppress(InvalidStateError):  # another episode of its group has failed
                 self._sampling.pop(ticket).set_result(group)
-
-    def _end(self, ticket: Ticket) -> Future[Group]:
-        del self.jobs[ticket]
-        self._starting.pop(ticket, None)
-        if prompt := self._prompts.pop(ticket, None):
-            self.inner.release(prompt)
-        return self._playing.pop(ticket)
-
-    def _abandon(self) -> None:
-        for ticket in list(self._playing):
-            self._end(ticket).cancel()
-        self._sampling.clear()

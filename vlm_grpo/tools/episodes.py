@@ -14,7 +14,7 @@ import numpy as np
 
 from vlm_grpo.data.images import LazyImage
 from vlm_grpo.engines.base import Job
-from vlm_grpo.errors import Stopped
+from vlm_grpo.errors import DataError, Stopped
 from vlm_grpo.families import Family
 from vlm_grpo.markers import THINK
 from vlm_grpo.records import Completion, Ending, Example, Group, Message, Prompt, Span, ToolCall, Turn
@@ -23,6 +23,7 @@ from vlm_grpo.terminal import printable
 from vlm_grpo.tools.dialects import Dialect
 from vlm_grpo.tools.environments import Kind, Seat, Tool, ToolError, describe, must_work
 from vlm_grpo.tools.flags import ToolFlags
+from vlm_grpo.tools.loading import Kinds
 from vlm_grpo.tools.replies import open_group, reply_span
 from vlm_grpo.tools.results import TooLarge, ToolResult, plain
 from vlm_grpo.tools.workers import Call, ToolTimeout
@@ -41,16 +42,24 @@ class Rules:
     family: Family
     dialect: Dialect
     flags: ToolFlags
-    kind_of: Callable[[Example], Kind]
+    kinds: Kinds
     context_length: int
     slots: asyncio.Semaphore
-    is_routed: bool  # whether a row's `environment` chooses its kind
     _warned: set[str] = field(default_factory=set)
 
     @cached_property
     def placeholder_id(self) -> int | None:
         family = self.family
         return family.tokenizer.convert_tokens_to_ids(family.processor.image_token) if family.has_tower else None
+
+    def kind_of(self, example: Example) -> Kind:
+        name = None if None in self.kinds else example.columns.get("environment")
+        if not isinstance(name, str | None) or name not in self.kinds:
+            raise DataError(
+                f"{example.origin}: its `environment` is {name!r:.80}. Give each row one of: "
+                f"{', '.join(map(str, self.kinds))}."
+            )
+        return self.kinds[name]
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -231,7 +240,7 @@ class Episode:
         convention = self.rules.family.box_convention or "original"  # as rewards get it
         row = {"box_convention": convention, "group_seed": self.job.seed, "episode_seed": self._seed(0)}
         row |= copy.deepcopy(example.columns | {"prompt": example.prompt}) if own else {}
-        if self.rules.is_routed:
+        if None not in self.rules.kinds:  # the column has chosen the environment
             row.pop("environment", None)
         images, resized = (
             [LazyImage(image.size, image.copy) if own else image for image in each]

@@ -14,7 +14,6 @@ from vlm_grpo.records import Example
 from vlm_grpo.rewards.episodes import EnvironmentReward
 from vlm_grpo.rewards.functions import ZoomReward
 from vlm_grpo.rewards.registry import built_in
-from vlm_grpo.tools.environments import Kind
 from vlm_grpo.tools.flags import ToolFlags
 from vlm_grpo.tools.loading import OFF, Kinds, listed, load_kinds
 from vlm_grpo.tools.zoom import Zoom, name_coordinates
@@ -110,10 +109,9 @@ class Toolbox:
             family=family,
             dialect=choose_dialect(family.template, self.flags.tool_call_format, placeholder),
             flags=self.flags,
-            kind_of=self._kind_of,
+            kinds=self._kinds,
             context_length=context_length or family.context_length,
             slots=asyncio.Semaphore(self.flags.tool_concurrency),
-            is_routed=None not in self._kinds,
         )
         family.template.with_tools = self._offer
 
@@ -126,7 +124,7 @@ class Toolbox:
         return EpisodeEngine(engine, self.rules)
 
     def _offer(self, example: Example) -> Offer:
-        kind, asked = self._kind_of(example), str(self.rules.family.box_convention)
+        kind, asked = self.rules.kind_of(example), str(self.rules.family.box_convention)
         if kind.zooms and (written := example.columns.get("box_convention")) and written != asked:
             raise DataError(
                 f"{example.origin}: its boxes are in `{written}` coordinates, and `zoom` asks for `{asked}`. Pass "
@@ -134,15 +132,6 @@ class Toolbox:
             )
         schemas = [name_coordinates(schema, asked) for schema in kind.schemas] if kind.zooms else kind.schemas
         return partial(self.rules.dialect.for_prompt(example.prompt).render, tools=schemas)
-
-    def _kind_of(self, example: Example) -> Kind:
-        name = None if None in self._kinds else example.columns.get("environment")
-        if not isinstance(name, str | None) or name not in self._kinds:
-            raise DataError(
-                f"{example.origin}: its `environment` is {name!r:.80}. Give each row one of: "
-                f"{', '.join(map(str, self._kinds))}."
-            )
-        return self._kinds[name]
 
     def _refuse_idle_flags(self, is_recorded: bool) -> None:
         """`sft` has no limits, and may take its tools from the rows."""
