@@ -8,7 +8,6 @@ from tests.engines.vllm.rig import needs_vllm
 from vlm_grpo.engines.vllm.blueprint import Blueprint
 from vlm_grpo.engines.vllm.launch import llm_arguments
 from vlm_grpo.engines.vllm.messages import Request
-from vlm_grpo.engines.vllm.sampling import completions_of, sampling_params
 from vlm_grpo.engines.vllm.settings import VLLMSettings
 from vlm_grpo.records import Sampling
 
@@ -18,6 +17,8 @@ SAMPLING = Sampling(1, 2, (9,), top_k=3, with_support=True)
 
 def test_a_gpu_engine_returns_masks_and_every_request_suits_that():
     from vllm.engine.arg_utils import EngineArgs
+
+    from vlm_grpo.engines.vllm.sampling import sampling_params
 
     arguments = llm_arguments(VLLMSettings(with_support=True), Blueprint("A", False, "bfloat16"), on_gpu=True)
     assert arguments["return_sampling_mask"] and arguments.keys() <= EngineArgs.__dataclass_fields__.keys()
@@ -30,6 +31,8 @@ def test_a_gpu_engine_returns_masks_and_every_request_suits_that():
 def test_a_mask_becomes_padded_support_ids():
     from vllm.logprobs import FlatLogprobs, Logprob
     from vllm.outputs import CompletionOutput, RequestOutput, SamplingMask, WeightVersionSpan
+
+    from vlm_grpo.engines.vllm.sampling import completions_of
 
     logprobs = FlatLogprobs()
     logprobs.extend([{4: Logprob(-0.5)}, {9: Logprob(0.0)}])

@@ -82,7 +82,7 @@ class Fleet:
             if (engines := len(self._processes)) and route == NCCL:
                 self._carrier = NcclSender(engines * self.settings.tensor_parallel_size, device)
                 for place, process in enumerate(self._processes):
-                    process.send("join_nccl", self._carrier.port, place, engines)
+                    process.send("on_workers", "join_nccl", self._carrier.port, place, engines)
             elif engines:
                 self._carrier = IpcSender(device) if route == CUDA_IPC else SharedMemory()
         self.wait()
@@ -96,7 +96,7 @@ class Fleet:
         except RuntimeError as error:
             self._processes[0].fail(f"could not be sent its weights: {str(error).splitlines()[0].rstrip('.')}")
         else:
-            self.send("load_bucket", bucket, address)
+            self.send("on_workers", "load_bucket", bucket, address)
 
     def send(self, method: str, *arguments: Any) -> None:
         for process in self._processes:

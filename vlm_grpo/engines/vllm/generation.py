@@ -4,28 +4,28 @@ import hashlib
 import os
 import pickle
 import time
-from collections import defaultdict
+from collections import Counter
 from typing import Any
 
+from vllm import LLMEngine
+from vllm.exceptions import VLLMClientError
+from vllm.lora.request import LoRARequest
+
 from vlm_grpo.engines.vllm.inputs import vllm_prompt
-from vlm_grpo.engines.vllm.messages import ADAPTER_ID, Folder, Request
+from vlm_grpo.engines.vllm.messages import ADAPTER_ID, BEAT_SECONDS, Folder, Request
 from vlm_grpo.engines.vllm.sampling import completions_of, sampling_params
 from vlm_grpo.errors import EngineError
 
-BEAT_SECONDS = 0.2
 ADMISSION_SECONDS = 0.05  # of preprocessing images, after which the running requests get their next token
 
 
 class Generation:
-    def __init__(self, engine: Any, folder: Folder) -> None:
-        from vllm.lora.request import LoRARequest
-
+    def __init__(self, engine: LLMEngine, folder: Folder) -> None:
         self.engine, self.folder = engine, folder
         # The workers hold the adapter already, so its path is never read.
         self.adapter = LoRARequest("policy", ADAPTER_ID, os.devnull) if engine.vllm_config.lora_config else None
         self.open: dict[str, Request] = {}
         self.salt: str | None = None  # keeps requests out of the caches that other weights have filled
-        self.progressed = time.monotonic()
         self._work = folder.work()
         self._looked, self._seen = time.monotonic(), (0, 0)
 
@@ -41,7 +41,7 @@ class Generation:
     def advance(self) -> None:
         """Admit the next few requests, and draw one more token for each completion."""
         if not self.open and not self.folder.names("request"):
-            self.progressed = time.monotonic()
+            self._work.beat()
             return
         with self._work.busy():
             until = time.monotonic() + ADMISSION_SECONDS
@@ -67,7 +67,7 @@ class Generation:
             for name in self._not_begun():
                 self.engine.abort_request([name])
                 self._add(name, self.open[name])
-        self.progressed = time.monotonic()
+        self._work.beat()
 
     def forget(self) -> None:
         if not self.engine.reset_prefix_cache(reset_running_requests=True):
@@ -75,8 +75,6 @@ class Generation:
         self.engine.reset_encoder_cache()
 
     def _add(self, name: str, request: Request) -> None:
-        from vllm.exceptions import VLLMClientError
-
         sampling, config = request.sampling, self.engine.model_config
         if len(request.ids) + sampling.max_tokens > config.max_model_len:
             raise EngineError(
@@ -93,31 +91,26 @@ class Generation:
             raise EngineError(f"cannot take {request.origin}: {str(error).rstrip('.')}") from error
         self.open[name] = request
         self._work.running = len(self.open)
-        self._beat()
+        self._work.beat()
 
     def _step(self) -> None:
         for output in self.engine.step():
             name = output.request_id
             self.folder.put("group", name, completions_of(output, self.open.pop(name).sampling))
             self._work.running = len(self.open)
-        self._work.count_step()
+        self._work.steps += 1
         # Only new tokens are progress: a scheduler that is stuck still steps.
         if time.monotonic() - self._looked > BEAT_SECONDS:
             states = self.engine.output_processor.request_states.values()
             now = (len(states), sum(state.detokenizer.num_output_tokens() for state in states))
             if now != self._seen:
-                self._beat()
+                self._work.beat()
             self._looked, self._seen = time.monotonic(), now
-
-    def _beat(self) -> None:
-        self.progressed = time.monotonic()
-        self.folder.beat()
 
     def _not_begun(self) -> list[str]:
         """The groups that have no token yet. They count as new, and so may not use the old caches."""
-        waiting: dict[str, int] = defaultdict(int)
-        for state in self.engine.output_processor.request_states.values():
-            waiting[state.external_req_id] += state.is_prefilling
+        states = self.engine.output_processor.request_states.values()
+        waiting = Counter(state.external_req_id for state in states if state.is_prefilling)
         samplings = {name: request.sampling for name, request in self.open.items()}
         return [name for name, each in samplings.items() if waiting[name] == (each.n if each.temperature else 1)]
 

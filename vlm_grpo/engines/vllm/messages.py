@@ -8,6 +8,7 @@ import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import Structure, c_double, c_int64, sizeof
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from vlm_grpo.engines.base import Work
 from vlm_grpo.records import Clip, Sampling
 
 MODEL = "model"
+BEAT_SECONDS = 0.2
 ADAPTER_ID = 1  # every sync replaces the adapter under this number, so running requests go on with the new one
 
 
@@ -43,34 +45,31 @@ class Reply:
     refused: bool = False  # the call itself is wrong: a new engine would refuse it too
 
 
-class WorkCounter:
+class WorkCounter(Structure):
     """What an engine has done, and has in hand. It is a mapped file, so the ranks read it with no call."""
 
-    def __init__(self, path: Path) -> None:
-        self._values = np.memmap(path, np.float64, "r+" if path.exists() else "w+", shape=4)
+    _fields_ = [
+        ("seconds", c_double),
+        ("steps", c_int64),
+        ("running", c_int64),  # requests
+        ("busy_since", c_double),  # 0 while it is idle
+        ("last_beat", c_double),
+    ]
 
     @property
     def totals(self) -> Work:
-        seconds, steps, _, busy_since = self._values.tolist()
-        return Work(seconds + (time.monotonic() - busy_since if busy_since else 0), int(steps))
-
-    @property
-    def running(self) -> int:
-        """Requests."""
-        return int(self._values[2])
-
-    @running.setter
-    def running(self, requests: int) -> None:
-        self._values[2] = requests
+        seconds, busy_since = self.seconds, self.busy_since  # read once, since the engine may be changing them
+        return Work(seconds + (time.monotonic() - busy_since if busy_since else 0), self.steps)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        self._values[3] = start = time.monotonic()  # one clock for all of a machine's processes
+        self.busy_since = time.monotonic()  # one clock for all of a machine's processes
         yield
-        self._values[[0, 3]] = self._values[0] + time.monotonic() - start, 0
+        self.busy_since, self.seconds = 0.0, self.totals.seconds
 
-    def count_step(self) -> None:
-        self._values[1] += 1
+    def beat(self) -> None:
+        """Say that the engine has made progress."""
+        self.last_beat = time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -83,18 +82,9 @@ class Folder:
     def model(self) -> Path:
         return self.path / MODEL
 
-    def beat(self) -> None:
-        """Say that the engine has made progress."""
-        (self.path / "progress").touch()
-
-    def last_beat(self) -> int:
-        try:
-            return (self.path / "progress").stat().st_mtime_ns
-        except FileNotFoundError:
-            return 0
-
     def work(self) -> WorkCounter:
-        return WorkCounter(self.path / "work")
+        path = self.path / "work"
+        return WorkCounter.from_buffer(np.memmap(path, mode="r+" if path.exists() else "w+", shape=sizeof(WorkCounter)))
 
     def names(self, kind: str, prefix: str = "") -> list[str]:
         """Sorted, so that a batch does not depend on which rank wrote first."""

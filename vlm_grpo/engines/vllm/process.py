@@ -27,7 +27,6 @@ class EngineProcess:
     """One call is open at a time: `send`, then `poll` until there is a reply. Faults come back as replies."""
 
     def __init__(self, settings: VLLMSettings, gpus: list[str], log: Path) -> None:
-        self.log = log
         self._timeout = settings.timeout
         self._reply: Reply | None = None
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +55,7 @@ class EngineProcess:
     def send(self, method: str, *arguments: Any) -> None:
         self._method, self._reply = method, None
         self._sent = self._heard = time.monotonic()
-        self._beat = self.folder.last_beat()
+        self._beat = self.work.last_beat
         try:
             self._connection.send((method, arguments))
         except OSError:
@@ -81,7 +80,7 @@ class EngineProcess:
     def _overdue(self) -> Reply | None:
         if self._engine.poll() is not None:
             return None if self._connection.poll() else self._broken()
-        now, beat = time.monotonic(), self.folder.last_beat()
+        now, beat = time.monotonic(), self.work.last_beat
         if beat != self._beat:
             self._beat, self._heard = beat, now
         starting = self._method == "start"

@@ -1,25 +1,19 @@
 """Our sampling settings as vLLM takes them, and its outputs as our completions."""
 
-from __future__ import annotations
-
 import math
 import random
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from vllm import CompletionOutput, RequestOutput, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
 from vlm_grpo.engines.vllm.messages import Request
 from vlm_grpo.records import Completion, Sampling, Turn
 
-if TYPE_CHECKING:
-    from vllm import CompletionOutput, RequestOutput, SamplingParams
-
 
 def sampling_params(request: Request, has_mask: bool) -> SamplingParams:
     """An engine that returns sampling masks refuses a temperature of 0, so there greedy means top_k=1."""
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
-
     sampling = request.sampling
     as_top_1 = has_mask and not sampling.temperature
     return SamplingParams(

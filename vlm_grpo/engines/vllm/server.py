@@ -13,8 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.engines.vllm.generation import BEAT_SECONDS, Generation
-from vlm_grpo.engines.vllm.messages import Folder, Reply
+from vlm_grpo.engines.vllm.messages import BEAT_SECONDS, Folder, Reply
 from vlm_grpo.errors import EngineError
 from vlm_grpo.imports import heavy_imports
 
@@ -25,7 +24,7 @@ class Server:
     """Each public method is a call that the trainer can make."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+        self.folder, self._work = folder, folder.work()
         self.version: int | None = None  # None while it holds dummy weights, dropped ones, or half of a sync
         self.asleep: set[str] = set()
         self.flowing = False  # it samples between calls
@@ -36,30 +35,31 @@ class Server:
             with heavy_imports():
                 from vllm import LLM
 
+                from vlm_grpo.engines.vllm.generation import Generation
+
                 if not os.environ["CUDA_VISIBLE_DEVICES"]:
                     _inspect_here(self.folder.model)
             os.chdir(self.folder.path)
             self.llm = LLM(**arguments)
         self.engine = self.llm.llm_engine
         self.generation = Generation(self.engine, self.folder)
-        self._on_workers("ignore_sigterm")
-        self._on_workers("allow_chunked_prefill")
+        self.on_workers("finish_start")
         print(f"Started with pid={os.getpid()}. Compile cache key: {self.engine.vllm_config.compute_hash()}")
 
-    def join_nccl(self, port: int, place: int, engines: int) -> None:
-        self._on_workers("join_nccl", port, place, engines)
+    def on_workers(self, method: str, *arguments: Any) -> Any:
+        """A method of `WeightReceiver`. Returns the first worker's answer."""
+        return self.llm.collective_rpc(method, args=arguments)[0]
 
     def begin_sync(self) -> None:
-        self._stop_flow()
+        if self.flowing:
+            self.flowing = False
+            self.generation.drain()
         self._wake("weights")
         whole, self.version = self.version is None, None
-        self._on_workers("begin_sync", whole)
-
-    def load_bucket(self, bucket: Any, address: Any) -> None:
-        self._on_workers("load_bucket", bucket, address)
+        self.on_workers("begin_sync", whole)
 
     def finish_sync(self, version: int, checksum: int) -> dict[str, str]:
-        layers = self._on_workers("finish_sync", checksum)
+        layers = self.on_workers("finish_sync", checksum)
         self.version, self._syncs = version, self._syncs + 1
         self.engine.set_weight_version(str(version))  # vLLM stamps each token with it
         print(f"Holding weights of version {version}, checksum {checksum:08x}")
@@ -79,7 +79,7 @@ class Server:
 
     def check_progress(self, timeout: float) -> None:
         """An engine can answer calls and still draw no tokens."""
-        if self.flowing and time.monotonic() - self.generation.progressed > timeout:
+        if self.flowing and time.monotonic() - self._work.last_beat > timeout:
             raise TimeoutError(f"no progress for {timeout:g} s (vllm_timeout={timeout:g})")
 
     def sleep(self, keep_weights: bool) -> None:
@@ -93,20 +93,12 @@ class Server:
         self._wake("weights")
         self._wake("kv_cache")
 
-    def _stop_flow(self) -> None:
-        if self.flowing:
-            self.flowing = False
-            self.generation.drain()
-
     def _wake(self, part: str) -> None:
         if part in self.asleep:
             self.llm.wake_up(tags=[part])
             self.asleep.remove(part)
             if part == "weights":
-                self._on_workers("clear_scratch")
-
-    def _on_workers(self, method: str, *arguments: Any) -> Any:
-        return self.llm.collective_rpc(method, args=arguments)[0]
+                self.on_workers("clear_scratch")
 
     @contextmanager
     def _beating(self) -> Iterator[None]:
@@ -115,7 +107,7 @@ class Server:
 
         def beat() -> None:
             while not done.wait(BEAT_SECONDS):
-                self.folder.beat()
+                self._work.beat()
 
         threading.Thread(target=beat, daemon=True).start()
         try:

@@ -114,11 +114,9 @@ class Reload:
 class WeightReceiver:
     """Mixed into vLLM's worker, as its `worker_extension_cls`."""
 
-    def allow_chunked_prefill(self: Any) -> None:
+    def finish_start(self: Any) -> None:
         spare_unfinished_prompts(self.model_runner)
-
-    def ignore_sigterm(self) -> None:
-        """A tensor-parallel worker would exit on it, and the trainer may need the engine for its last checkpoint."""
+        # A tensor-parallel worker would exit on it, and the trainer may need the engine for its last checkpoint.
         signal.signal(signal.SIGTERM, lambda *_: None)
 
     @torch.inference_mode()
