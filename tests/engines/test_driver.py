@@ -2,6 +2,7 @@ import time
 
 import pytest
 
+from tests.engines.driving import generate
 from vlm_grpo.engines.base import Engine, LocalEngine
 from vlm_grpo.engines.driver import Driver
 from vlm_grpo.errors import EngineError
@@ -35,10 +36,10 @@ def test_groups_are_collected_in_any_order_and_a_failure_leaves_the_driver_usabl
     assert [(group.prompt, group.version) for group in groups] == [("c", 3), ("b", 3), ("a", 3)]
     dropped = driver.submit(["d"], SAMPLING, [1])
     with pytest.raises(ZeroDivisionError):
-        driver.generate(["e"], SAMPLING, [0])
+        generate(driver, ["e"], SAMPLING, [0])
     with pytest.raises(EngineError, match="closed during a rollout"):
         driver.collect(dropped)
-    assert driver.generate(["f"], SAMPLING, [2])[0].completions == [0.5] and driver.generate([], SAMPLING, []) == []
+    assert generate(driver, ["f"], SAMPLING, [2])[0].completions == [0.5] and generate(driver, [], SAMPLING, []) == []
 
 
 def test_episodes_go_on_between_calls_and_their_error_reaches_the_next_collect():

@@ -51,9 +51,8 @@ def build_engine(
     share_prompt: bool = True,
 ) -> Driver:
     """vLLM on `fleet`, or with none the model itself, which a rank can call alone inside `whole_model()`."""
-    wrap = tools.wrap if tools else None
     if fleet:
-        return Driver(VLLMEngine(fleet, family, model, version), wrap=wrap)
+        return Driver(VLLMEngine(fleet, family, model, version), wrap=tools.wrap)
     policy = model.get_base_model() if isinstance(model, PeftModel) else model
     engine = TransformersEngine(policy, family, frozen_tower=frozen_tower, share_prompt=share_prompt)
-    return Driver(engine, whole_model, wrap)
+    return Driver(engine, whole_model, tools.wrap)

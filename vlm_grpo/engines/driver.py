@@ -52,9 +52,6 @@ class Driver:
             self.engine.wait(partial(self._have_finished, tickets))
         return [group for ticket in tickets if (group := self._groups.pop(ticket))]
 
-    def generate(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Group]:
-        return self.collect(self.submit(prompts, sampling, seeds))
-
     def rest(self) -> None:
         """Training comes next, so an engine that shares the ranks' GPUs may give up its memory."""
         with self._closing_on_error():

@@ -15,6 +15,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
+from tests.engines.driving import generate
 from vlm_grpo.distributed.ranks import Ranks
 from vlm_grpo.engines.driver import Driver
 from vlm_grpo.engines.vllm.engine import VLLMEngine
@@ -70,7 +71,7 @@ class Rig:
         return all("lora_" in name for name in self.sync()) and 0 < self.bytes_sent <= 2 * size
 
     def generate(self, **sampling):
-        return self.engine.generate(self.prompts, replace(self.sampling, **sampling), range(len(self.prompts)))
+        return generate(self.engine, self.prompts, replace(self.sampling, **sampling), range(len(self.prompts)))
 
     def flow(self, recompute):
         """The same engine, driven so that it samples between calls."""
@@ -107,7 +108,7 @@ class Rig:
         images = [[tiny.noise_image(0, size)] for size in [(1, 1), (3, 3), (900, 2), (3, 700), (333, 257)]]
         question = f"Is {self.family.tokenizer.decode(self.family.banned_ids[:1])} a token?"
         prompts = [self.family.encode(tiny.example(question, row)) for row in [*images, images[1] * 2, []]]
-        return self.engine.generate(prompts, self.sampling, range(len(prompts)))
+        return generate(self.engine, prompts, self.sampling, range(len(prompts)))
 
     def gap(self, rollouts=None):
         """The largest difference, for any token, between the engine's log-prob and the policy's."""

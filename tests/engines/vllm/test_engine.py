@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests import tiny
+from tests.engines.driving import generate
 from tests.engines.vllm.rig import Rig, drawn_ids, engine_processes, needs_vllm, wait_until
 from vlm_grpo.engines.vllm.buckets import chain, pack
 from vlm_grpo.engines.vllm.fleet import Fault
@@ -62,9 +63,9 @@ def test_only_what_is_trained_is_sent_with_the_rest_of_its_fused_layer(rig):
 
 def test_a_prompts_completions_follow_its_seed_and_not_its_batch(rig):
     together = drawn_ids(rig.generate())
-    assert drawn_ids(rig.engine.generate(rig.prompts[::-1], rig.sampling, [3, 2, 1, 0])) == together[::-1]
-    assert drawn_ids(rig.engine.generate(rig.prompts[1:2], rig.sampling, [1])) == together[1:2]
-    groups = drawn_ids(rig.engine.generate(rig.prompts[:1] * 2, rig.sampling, [7, 8]))
+    assert drawn_ids(generate(rig.engine, rig.prompts[::-1], rig.sampling, [3, 2, 1, 0])) == together[::-1]
+    assert drawn_ids(generate(rig.engine, rig.prompts[1:2], rig.sampling, [1])) == together[1:2]
+    groups = drawn_ids(generate(rig.engine, rig.prompts[:1] * 2, rig.sampling, [7, 8]))
     assert len({tuple(ids) for group in groups for ids in group}) == 4
 
 
@@ -95,7 +96,7 @@ def test_with_top_k_and_top_p_the_log_probs_are_the_policys_over_the_tokens_that
 
 
 def test_no_prompts_give_no_rollouts(rig):
-    assert rig.engine.generate([], rig.sampling, []) == []
+    assert generate(rig.engine, [], rig.sampling, []) == []
 
 
 def test_the_engine_draws_while_the_trainer_does_something_else_and_keeps_each_batch_apart(rig):
@@ -114,7 +115,7 @@ def test_new_weights_in_mid_completion_stamp_each_token_and_new_requests_use_no_
     long_prompt = rig.family.encode(tiny.example("Look. " * 25, [tiny.noise_image(3, (196, 196))]))  # whole blocks
     flow, prompts = rig.flow(recompute), [long_prompt, *rig.prompts[1:]]
     tickets, old = rig.update_in_mid_completion(flow, prompts, tokens=160)
-    fresh = flow.generate(prompts, rig.sampling, range(4))  # as validation does, beside the running requests
+    fresh = generate(flow, prompts, rig.sampling, range(4))  # as validation does, beside the running requests
     assert {group.version for group in fresh} == {rig.version} and rig.gap(fresh) < 1e-4
     groups = flow.collect(tickets)
     assert groups[0].version == rig.version - 1 and groups[0].completions[0].turns[0].versions[-1] == rig.version

@@ -10,6 +10,7 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
+from tests.engines.driving import generate
 from tests.engines.vllm.rig import Rig, engine_processes, is_alive, like_a_gpu, needs_vllm, with_lora
 from tests.engines.vllm.test_models import BF16
 from tests.engines.vllm.videos import WITH_VIDEO, video_gaps
@@ -54,7 +55,7 @@ def test_qwen3_vl_wakes_with_the_current_weights_and_no_frozen_one_is_sent_again
         rig.engine.rest()
         rig.update()
         text_only = [prompt for prompt in rig.prompts if not prompt.media]
-        groups = rig.engine.generate(text_only, rig.sampling, [0])  # with no sync, after a sleep that dropped all
+        groups = generate(rig.engine, text_only, rig.sampling, [0])  # with no sync, after a sleep that dropped all
         assert groups[0].version == rig.version and rig.gap(groups) < 1e-4
 
         rig.model.model.visual.requires_grad_(False)

@@ -69,7 +69,7 @@ def test_a_tied_head_is_sent_once_unless_an_adapter_unties_it(kind, tied):
 
 def test_buckets_are_bounded_and_hold_each_tensor_once():
     model = tiny.build("qwen2_vl")[0]
-    buckets = list(PolicyWeights(model).buckets(None, 20_000))
+    buckets = PolicyWeights(model).buckets(set(model.state_dict()), 20_000)
     assert [weight.name for bucket in buckets for weight in bucket] == list(model.state_dict())
     assert all(len(bucket) == 1 or sum(weight.numel for weight in bucket) <= 20_000 for bucket in buckets)
     assert max(map(len, buckets)) > 1

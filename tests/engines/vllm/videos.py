@@ -3,6 +3,7 @@
 import torch
 
 from tests import tiny
+from tests.engines.driving import generate
 
 WITH_VIDEO = {"max_videos": 2, "max_model_length": 1024}  # for `Rig`
 
@@ -19,7 +20,7 @@ def video_gaps(rig, *more):
     examples = [*tiny.video_examples(), tiny.example("What happens?", videos=[tiny.noise_video(0, fps=1.9)])]
     prompts = [rig.family.encode(example) for example in (*examples, *more)]
     gaps = []
-    for group in rig.engine.generate(prompts, rig.sampling, range(len(prompts))):
+    for group in generate(rig.engine, prompts, rig.sampling, range(len(prompts))):
         for drawn in group.completions:
             inputs = rig.family.collate([group.prompt.continued(drawn.turns)])
             logits = rig.model(**inputs).logits[0, len(group.prompt.ids) - 1 : -1] / rig.sampling.temperature

@@ -7,10 +7,10 @@ import inspect
 import mmap
 import os
 import socket
-import threading
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ class NcclSender:
             self.port: int = probe.getsockname()[1]
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._group: Any = None
-        self._last: threading.Thread | None = None
+        self._thread = ThreadPool(1)  # a daemon, unlike an executor's, so a stuck call cannot hold up the exit
 
         def join() -> None:
             self._group = stateless_init_process_group(LOOPBACK, self.port, 0, workers + 1, device)
@@ -108,26 +108,19 @@ class NcclSender:
         self._queue(broadcast)
 
     def close(self) -> None:
+        self._thread.terminate()
         if self._group is not None:
             self._group.destroy()  # aborts a broadcast that a dead engine will never answer
 
     def _queue(self, work: Callable[[], None]) -> None:
-        def run(previous: threading.Thread | None) -> None:
-            if previous is not None:
-                previous.join()
-            try:
-                work()
-            except Exception:
-                traceback.print_exc()  # the engine gets nothing, and its deadline reports that
-
-        self._last = threading.Thread(target=run, args=(self._last,), daemon=True)
-        self._last.start()
+        """If it fails, the engine gets nothing, and its deadline reports that."""
+        self._thread.apply_async(work, error_callback=traceback.print_exception)
 
 
 class NcclReceiver:
     """A vLLM worker's place in that group."""
 
-    def __init__(self, port: int, parallel_config: Any, place: int = 0, engines: int = 1) -> None:
+    def __init__(self, port: int, parallel_config: Any, place: int, engines: int) -> None:
         """The worker's engine is number `place` of those in the group."""
         from vllm.distributed.weight_transfer.nccl_common import NCCLWeightTransferInitInfo, worker_init_process_group
 

@@ -78,9 +78,7 @@ class VLLMSettings:
 
     @property
     def memory_share(self) -> float:
-        if self.gpu_memory_utilization is not None:
-            return self.gpu_memory_utilization
-        return 0.3 if self.colocated else 0.85
+        return self.gpu_memory_utilization or (0.3 if self.colocated else 0.85)
 
 
 def check_settings(settings: VLLMSettings) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -45,17 +45,11 @@ class PolicyWeights:
         self.model = model = model.get_base_model() if isinstance(model, PeftModel) else model
         # A user's subclass means nothing to vLLM.
         self.architecture = next(kind.__name__ for kind in type(model).__mro__ if "transformers" in kind.__module__)
-        self.weights: list[Weight] = []
-        self.tied = False  # whether the head is the embedding, which is then listed once
+        weights = list(_walk(model, "", merged))
         embedding = _unwrapped(model.get_input_embeddings())  # type: ignore[operator]
-        seen = False
-        for weight in _walk(model, "", merged):
-            is_embedding = weight.adapted is None and weight.tensor is embedding.weight
-            if is_embedding and seen:
-                self.tied = True
-            else:
-                self.weights.append(weight)
-            seen = seen or is_embedding
+        repeats = [weight for weight in weights if weight.adapted is None and weight.tensor is embedding.weight][1:]
+        self.tied = bool(repeats)  # whether the head is the embedding, which is then listed once
+        self.weights = [weight for weight in weights if weight not in repeats]
         for name, (layer, adapter) in {} if merged else active_layers(model).items():
             self.weights.append(Weight(f"{name}.lora_A.weight", layer.lora_A[adapter].weight))
             self.weights.append(
@@ -77,20 +71,17 @@ class PolicyWeights:
         """The names whose values an update can change."""
         return {weight.name for weight in self.weights if any(source.requires_grad for source in weight.sources)}
 
-    def buckets(self, names: set[str] | None, max_numel: float) -> Iterator[list[Weight]]:
-        """The named weights, or all, in runs of at most `max_numel` elements. A larger tensor travels alone."""
-        bucket: list[Weight] = []
-        numel = 0
-        for weight in self.weights:
-            if names is not None and weight.name not in names:
-                continue
-            if bucket and numel + weight.numel > max_numel:
-                yield bucket
-                bucket, numel = [], 0
-            bucket.append(weight)
-            numel += weight.numel
-        if bucket:
-            yield bucket
+    def buckets(self, names: set[str], max_numel: float) -> list[list[Weight]]:
+        """The named weights, in runs of at most `max_numel` elements. A larger tensor travels alone."""
+        buckets: list[list[Weight]] = []
+        room = 0.0
+        for weight in (weight for weight in self.weights if weight.name in names):
+            if not buckets or weight.numel > room:
+                buckets.append([])
+                room = max_numel
+            buckets[-1].append(weight)
+            room -= weight.numel
+        return buckets
 
 
 def gathered(weights: Iterable[Weight]) -> AbstractContextManager:
@@ -119,26 +110,19 @@ def values(weights: Iterable[Weight]) -> dict[str, Tensor]:
 
 def _merged(layer: BaseTunerLayer) -> dict[int, Tensor]:
     """PEFT's own merge, so any of its variants is right, but on copies: merging and unmerging would round the base."""
-    parameters = list(layer.get_base_layer().parameters())
-    with _on_copies(parameters):
+    originals = {parameter: parameter.data for parameter in layer.get_base_layer().parameters()}
+    try:
+        for parameter in originals:
+            parameter.data = parameter.data.clone()
         for tuner in layer.modules():
             if isinstance(tuner, BaseTunerLayer) and not tuner.merged and not tuner.disable_adapters:
                 try:
                     tuner.merge()
                 finally:
                     tuner.merged_adapters.clear()
-        return {id(parameter): parameter.data for parameter in parameters}
-
-
-@contextmanager
-def _on_copies(parameters: list[nn.Parameter]) -> Iterator[None]:
-    originals = [parameter.data for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.data = parameter.data.clone()
-        yield
+        return {id(parameter): parameter.data for parameter in originals}
     finally:
-        for parameter, original in zip(parameters, originals, strict=True):
+        for parameter, original in originals.items():
             parameter.data = original
 
 
