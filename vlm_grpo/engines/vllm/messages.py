@@ -84,7 +84,8 @@ class Folder:
 
     def work(self) -> WorkCounter:
         path = self.path / "work"
-        return WorkCounter.from_buffer(np.memmap(path, mode="r+" if path.exists() else "w+", shape=sizeof(WorkCounter)))
+        mapped = np.memmap(path, mode="r+" if path.exists() else "w+", shape=sizeof(WorkCounter))
+        return WorkCounter.from_buffer(mapped.data)
 
     def names(self, kind: str, prefix: str = "") -> list[str]:
         """Sorted, so that a batch does not depend on which rank wrote first."""

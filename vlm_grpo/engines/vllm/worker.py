@@ -116,7 +116,7 @@ class WeightReceiver:
 
     def finish_start(self: Any) -> None:
         spare_unfinished_prompts(self.model_runner)
-        # A tensor-parallel worker would exit on it, and the trainer may need the engine for its last checkpoint.
+        # A tensor-parallel worker would exit on SIGTERM, and the trainer may need it for its last checkpoint.
         signal.signal(signal.SIGTERM, lambda *_: None)
 
     @torch.inference_mode()
