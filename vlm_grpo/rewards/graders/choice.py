@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
 
 from vlm_grpo.rewards.graders.answer import unstyle
-from vlm_grpo.rewards.graders.options import Options
+from vlm_grpo.rewards.graders.options import ABSENT, Options
 from vlm_grpo.rewards.graders.sentence import ALTERNATIVES
 from vlm_grpo.rewards.graders.statements import UNSURE, final_statement, opening, verdict
 
@@ -24,7 +24,8 @@ _REASON = re.compile(r"\b(?:because|since|as it)\b|, (?:as|whereas|while) |因�
 _REJECTED = re.compile(r"[,(]? ?(?:and |but )?\b(?:not|rather than|instead of) (?:option )?\(?[A-Z]\b\)?")
 _DENIAL = re.compile(
     r"\b(?:not|never|neither|nor|none|except|cannot|wrong|incorrect|false|other than|unlikely|impossible|n/a"
-    r"|wonder|doubt|rul\w+ out|eliminat\w+|exclud\w+|reject\w*)\b|n't|(?:thing|all) but|不|错|排除",
+    r"|wonder|doubt|rul\w+ out|eliminat\w+|exclud\w+|reject\w*)\b|n't|(?:thing|all) but|不|错|排除"
+    rf"|{ABSENT}(?:\(?(?-i:[A-H])\b|(?:is|are) $)",
     re.I,
 )
 _HEDGE = re.compile(
@@ -152,9 +153,7 @@ def _from_sentence(text: str, options: Options) -> str | None:
 def _from_wording(text: str, options: Options) -> str | None:
     """A sentence that names no letter, but ends with one option's text or states its value."""
     claim = _REASON.split(text)[0]
-    if _NAMED.search(text) or UNSURE.search(text) or ALTERNATIVES.search(text):
-        return None
-    if _DENIAL.search(claim) or _CONTRAST.search(claim):
+    if any(p.search(text) for p in (_NAMED, UNSURE, ALTERNATIVES)) or _DENIAL.search(claim) or _CONTRAST.search(claim):
         return None
     picked = options.valued_by(claim, bare=False)
     if not picked and len(mentioned := options.mentioned_in(claim)) == 1:

@@ -16,6 +16,7 @@ from vlm_grpo.rewards.graders.text import read_text
 
 MAX_FORMULA = 30  # characters, with variables; proving a longer one unequal to each option can take seconds
 
+ABSENT = r"(?:^|\bthere (?:is|are|was|were) )no(?:body|thing)? (?:(?!(?:so|and|but|thus|hence|therefore) )[\w'-]+ )*"
 _BEFORE_PHRASE = (
     r"(?:is|are|was|were|be|as|an?|the|of|from|to|in|on|at|by|will|would|likely|shows|represents?"
     r"|therefore,|thus,|so,?|(?:is|are) \w+ing(?: its| his| her| their)?|\w+s(?= (?:to|from|at|in|on) ))"
@@ -68,8 +69,8 @@ class Options:
         if (key := _key(self.texts[letter])) in ("yes", "no") or not re.search("[a-z]{3}", key):
             return False
         option = r"\W+(?:(?:the|an?) )?".join(map(re.escape, re.findall(r"\w+", key)))
-        if re.search(rf"\b{_RELATION} \W?{option}\W?(?: \w+)?\W*$", claim, re.I):
-            return False  # "next to the blue one" picks something else
+        if re.search(rf"(?:{ABSENT}|\b{_RELATION} )\W?{option}\W?(?: \w+)?\W*$", claim, re.I):
+            return False  # "next to the blue one" and "there is no sign of blue" pick something else
         return bool(re.search(rf"\b(?:{_BEFORE_PHRASE}:? \W?{option}|the \W?{option}\W? \w+)\W*$", claim, re.I))
 
 
