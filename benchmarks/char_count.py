@@ -16,10 +16,10 @@ from vlm_grpo import cli
 from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.evaluation.intervals import Estimate, difference
 
-SFT_BATCH, GRPO_PROMPTS, GROUP = 4, 4, 8
-LETTERS = {"min_length": 3, "max_length": 6}  # the published run's words have up to 20
+SFT_BATCH, GRPO_PROMPTS, GROUP = 4, 8, 8
+LETTERS = {"min_length": 5, "max_length": 12}  # the published run's words have up to 20
 PROMPT = {"system_prompt": "Count."}  # the model's own system turn would be a quarter of every row
-SCORING = {"reward_funcs": "boxed", "max_completion_length": 40}
+SCORING = {"reward_funcs": "boxed", "max_completion_length": 64}
 TRAINING = {"gradient_checkpointing": False, "bf16": False, "save_strategy": "no", "report_to": "none"}
 
 
@@ -41,7 +41,8 @@ def main(argv: list[str]) -> None:
     sft = {"max_steps": args.sft_steps, "per_device_train_batch_size": SFT_BATCH, "learning_rate": 2e-4}
     run("sft", models["untrained"], models["sft"], **common, **sft, warmup_steps=2, seed=args.seed)
     grpo = {"max_steps": args.grpo_steps, "per_device_train_batch_size": GRPO_PROMPTS * GROUP, "learning_rate": 1e-5}
-    run("train", models["sft"], models["grpo"], **common, **grpo, **SCORING, num_generations=GROUP, seed=args.seed + 1)
+    grpo |= {"num_generations": GROUP, "validation_size": 0, "seed": args.seed + 1}  # the last model is measured
+    run("train", models["sft"], models["grpo"], **common, **grpo, **SCORING)
     for stage, model in models.items():
         held_out = f"held_out={out / 'data' / 'validation.parquet'}"
         run("eval", model, out / f"eval_{stage}", eval_dataset_name=held_out, **PROMPT, **SCORING)

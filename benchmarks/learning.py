@@ -29,9 +29,10 @@ from vlm_grpo.families import family_from_pretrained
 from vlm_grpo.rewards import accuracy_reward  # type: ignore[attr-defined]
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PROMPTS, HELD_OUT, MOST_UPDATES, INTERVAL = 8, 100, 30, 2
+PROMPTS, HELD_OUT, MOST_UPDATES = 8, 100, 24
 RATES, SEEDS = (2e-5, 1e-5, 4e-5), (0, 1, 2)  # the search has seed 0
 TRAINING_ROWS = {"shapes": 320, "mixed": 48, "hinted": 320}  # `mixed` repeats its rows, so that they have a history
+INTERVALS = {"shapes": 2, "mixed": 4, "hinted": 4}  # updates between validations
 TARGETS = {"shapes": 0.75, "mixed": 0.65}
 METHODS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -77,6 +78,7 @@ class Runs(TrainerCallback):
     def __init__(self, folder: Path, model: str = MODEL) -> None:
         self.folder, self.model = folder, model
         self.held_out_features: dict[Any, Any] = {}
+        self.encoded_tasks: set[str] = set()
 
     def rows(self, task: str, split: str, seed: int) -> Dataset:
         count = HELD_OUT if split == "validation" else TRAINING_ROWS[task]
@@ -88,7 +90,7 @@ class Runs(TrainerCallback):
         group = flags.get("num_generations", 8)
         own: dict[str, Any] = {"per_device_train_batch_size": PROMPTS * group, "max_steps": MOST_UPDATES}
         own |= {"question_template": TEMPLATE, "max_pixels": SIDE**2, "freeze_vision_tower": True, "seed": seed}
-        own |= {"max_idle_rollouts": 0, "eval_steps": INTERVAL}
+        own |= {"max_idle_rollouts": 0, "eval_steps": INTERVALS[task], "per_device_eval_batch_size": HELD_OUT}
         args = VLMGRPOConfig(output, **BOTH_TRAINERS | own | flags)
         held_out = None if flags.get("eval_strategy") == "no" else self.rows(task, "validation", 0)
         return VLMGRPOTrainer(self.model, [rewards], args, self.rows(task, "train", seed), held_out)
@@ -97,11 +99,13 @@ class Runs(TrainerCallback):
         path = self.folder / f"{task}-{name}-{seed}.json"
         if not path.exists():
             with tempfile.TemporaryDirectory() as output, quiet():
-                trainer = self.trainer(task, seed, output, **flags)
+                trainer = self.trainer(task, seed, output, eval_on_start=task not in self.encoded_tasks, **flags)
+                trainer.remove_callback(trainer.validator)  # its closing verdict would take another pass
+                self.encoded_tasks.add(task)
                 self.train(trainer, curve := Curve(target))
             path.write_text(json.dumps(curve.points))
         points = [Point(*point) for point in json.loads(path.read_text())]
-        print(f"  {path.stem}:", " ".join(f"{point.accuracy:.2f}" for point in points), flush=True)
+        print(f"  {path.stem}:", ", ".join(f"{p.accuracy:.2f} at {p.updates}" for p in points), flush=True)
         return points
 
     def train(self, trainer: VLMGRPOTrainer, curve: Curve) -> None:
@@ -117,7 +121,7 @@ class Runs(TrainerCallback):
 
     def reached(self, method: str, rate: float, task: str, seed: int, most: int = MOST_UPDATES) -> Point:
         """The first validation at the target. Updates and seconds are infinite if there is none."""
-        flags = METHODS[method] | {"learning_rate": rate, "max_steps": most}
+        flags = METHODS[method] | {"learning_rate": rate, "max_steps": most, "eval_delay": 4}
         points = self.curve(f"{method}-{rate:g}", task, seed, TARGETS[task], **flags)
         missed = Point(10**6, math.inf, max(point.accuracy for point in points))
         return points[-1] if points[-1].accuracy >= TARGETS[task] else missed

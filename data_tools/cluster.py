@@ -12,6 +12,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from clustering import curriculum_columns, k_means
 from prepare import run_tool
 from torch.nn.functional import normalize
 from tqdm import tqdm
@@ -27,7 +28,6 @@ from vlm_grpo.evaluation.loading import open_family, open_policy, usable_example
 from vlm_grpo.flags import at_least, flag, flags_of
 from vlm_grpo.records import Prompt
 from vlm_grpo.rewards import Scorer
-from vlm_grpo.sampling.clustering import curriculum_columns, k_means
 from vlm_grpo.tools import Toolbox
 
 

@@ -39,3 +39,11 @@ class Stopped(VLMGRPOError):
 
 class TrainingError(VLMGRPOError):
     """The run cannot go on: a rank failed, or further updates would do harm."""
+
+
+def check_version(version: object, newest: int, place: object, error: type[VLMGRPOError] = DataError) -> None:
+    """For every stored format."""
+    if not isinstance(version, int):
+        raise error(f"{place} has no format version, so vlm-grpo did not write it. Give a run's output folder.")
+    if version > newest:
+        raise error(f"{place} has format version {version}, and this release reads up to {newest}. Upgrade vlm-grpo.")

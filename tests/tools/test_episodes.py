@@ -347,3 +347,14 @@ def test_the_same_seed_gives_the_same_episodes_whatever_the_tools_timing():
     episodes = run((0, 0.05), 0)
     assert episodes == run((0.05, 0), 0) != run((0, 0), 5)
     assert len({str(turns[1]) for turns in episodes if len(turns) > 1}) > 2
+
+
+def test_no_part_of_a_key_is_in_the_warning_about_a_tool(family, caplog, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", key := "open-sesame-open-sesame")
+
+    def log_in() -> str:
+        """Logs in."""
+        raise PermissionError(key * 100)
+
+    play(family, [[call("log_in"), "Done."]], [log_in])
+    assert "<REDACTED>" in caplog.text and "sesame" not in caplog.text

@@ -14,10 +14,10 @@ from typing import Any
 from safetensors import SafetensorError
 
 from vlm_grpo.checkpoints.digests import file_digest
-from vlm_grpo.errors import CheckpointError
+from vlm_grpo.errors import CheckpointError, check_version
 from vlm_grpo.families.pretrained import OUTDATED
 from vlm_grpo.families.stored import BASE_DIGEST
-from vlm_grpo.runlog.events import check_version, has_run
+from vlm_grpo.runlog.events import has_run
 
 VERSION = 3
 MANIFEST = "vlm_grpo.json"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from vlm_grpo.errors import DataError, VLMGRPOError
+from vlm_grpo.errors import DataError, check_version
 
 LOG_NAME = "run.jsonl"
 VERSION = 2
@@ -57,13 +57,6 @@ def validated_rows(events: Iterable[Event], name: str) -> dict[int, list[list[An
         if event.kind == "rows" and event.data["set"] == name:
             by_step = by_step | {event.step: event.data["rows"]} if event.data["rows"] else {}
     return by_step
-
-
-def check_version(version: object, newest: int, path: Path, error: type[VLMGRPOError] = DataError) -> None:
-    if not isinstance(version, int):
-        raise error(f"{path} has no format version, so vlm-grpo did not write it. Give a run's output folder.")
-    if version > newest:
-        raise error(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade vlm-grpo.")
 
 
 def finite(number: float | None) -> float | None:

@@ -6,7 +6,8 @@ import zlib
 from pathlib import Path
 
 from vlm_grpo.atomic import written_whole
-from vlm_grpo.runlog.events import check_version, encode
+from vlm_grpo.errors import check_version
+from vlm_grpo.runlog.events import encode
 from vlm_grpo.runlog.samples import Record
 
 VERSION = 3

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_grpo.errors import CheckpointError
+from vlm_grpo.errors import CheckpointError, check_version
 
 STATE_VERSION = 2
 
@@ -47,11 +47,7 @@ class PromptSampler(ABC):
 
 def check_state(state: dict[str, Any], sampler: str, rows: int) -> None:
     """Refuse a state that a `sampler` over `rows` rows cannot go on from."""
-    if state["version"] > STATE_VERSION:
-        raise CheckpointError(
-            f"The checkpoint's sampler state has version {state['version']}, and this release reads up to "
-            f"{STATE_VERSION}. Upgrade vlm-grpo."
-        )
+    check_version(state["version"], STATE_VERSION, "The checkpoint's sampler state", CheckpointError)
     if (state["sampler"], state["rows"]) != (sampler, rows):
         raise CheckpointError(
             f"The checkpoint used {state['sampler']} sampling over {state['rows']:,} rows, and this run uses {sampler} "

@@ -93,9 +93,11 @@ async def must_work(worker: ToolThread, function: Call, seconds: float, what: st
 
 
 def describe(error: BaseException) -> str:
+    from trl.trainer.utils import redact_secrets  # trackers upload what is printed
+
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].name != "_run" else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {redact_secrets(str(error))}{place}"
 
 
 def _schema(tool: Tool) -> Schema:

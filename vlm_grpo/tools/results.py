@@ -69,7 +69,8 @@ class ToolResult:
             elif block["type"] == "text" and "text" in block:
                 parts.append(text_part(_text(block["text"], what)))
             else:
-                raise ToolError(f"{what} returned {block!r:.120}, which the model cannot be given. {HOW}")
+                shown = f"a block of the type {block['type']!r:.40} with the keys {list(block)}"
+                raise ToolError(f"{what} returned {shown}, which the model cannot be given. {HOW}")
         return cls(joined(parts), images, crops)
 
     @property

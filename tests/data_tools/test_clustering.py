@@ -1,6 +1,6 @@
 import numpy as np
 
-from vlm_grpo.sampling.clustering import curriculum_columns, k_means
+from data_tools.clustering import curriculum_columns, k_means
 
 
 def test_k_means_finds_blobs_of_unequal_size():
