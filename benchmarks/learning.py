@@ -114,6 +114,8 @@ class Runs(TrainerCallback):
         trainer.add_callback(self)
         trainer.add_callback(curve)
         trainer.train()
+        if trainer.stopping.has_stopped:
+            raise SystemExit("The run was stopped, so it is not kept.")
 
     def on_evaluate(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
         if state.global_step == 0:
