@@ -21,6 +21,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.contestants import Stopwatch, quiet
 from benchmarks.drawn import write_task
+from benchmarks.memory import keep_freed_memory
 from vlm_grpo import VLMGRPOConfig, VLMGRPOTrainer
 from vlm_grpo.data import Examples, PromptStyle, load_rows
 from vlm_grpo.demo.run import ANSWER_TOKENS, TEMPLATE
@@ -55,6 +56,9 @@ class Point(NamedTuple):
     updates: int
     seconds: float  # of training, without validation
     accuracy: float
+
+    def __str__(self) -> str:
+        return f"{self.updates} in {self.seconds:.0f} s" if self.seconds < math.inf else f"at best {self.accuracy:.2f}"
 
 
 @dataclass
@@ -181,13 +185,14 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=("search", "seeds", "steps"), default=("seeds", "steps"))
     options = parser.parse_args()
+    keep_freed_memory()
     runs, results = Runs(options.output_dir), {}
     rates = {method: best_rate(runs, method) for method in METHODS} if options.parts != ["steps"] else {}
     for task in TARGETS if "seeds" in options.parts else ():
         for method, rate in rates.items():
             results[task, method] = [runs.reached(method, rate, task, seed) for seed in SEEDS]
     for (task, method), points in results.items():
-        each = ", ".join(f"{p.updates} in {p.seconds:.0f} s" if p.seconds < math.inf else "missed" for p in points)
+        each = ", ".join(map(str, points))
         print(f"{task}, {method} at {rates[method]:g}: median {median(p.seconds for p in points):.0f} s ({each})")
     if "steps" in options.parts and (step := compare_steps(runs)) and results:
         stock = step * median(point.updates for point in results["shapes", "grpo"])

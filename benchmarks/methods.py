@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.contestants import quiet
 from benchmarks.learning import MODEL, Curve, Runs
+from benchmarks.memory import keep_freed_memory
 
 RATE, UPDATES, TEACHER_UPDATES = 2e-5, 20, 40
 TEACHERS = {"256m": MODEL, "500m": "HuggingFaceTB/SmolVLM-500M-Instruct"}
@@ -22,8 +23,9 @@ def trained_teacher(folder: Path, size: str) -> str:
     if not (teacher := folder / f"teacher-{size}").exists():
         runs = Runs(folder, TEACHERS[size])
         flags: dict[str, Any] = {"advantage_func": "maxrl", "num_generations": 64}
+        flags |= {"learning_rate": RATE / 2, "max_steps": TEACHER_UPDATES, "eval_steps": TEACHER_UPDATES}
         with tempfile.TemporaryDirectory() as output, quiet():
-            trainer = runs.trainer("shapes", 100, output, learning_rate=RATE / 2, eval_steps=TEACHER_UPDATES, **flags)
+            trainer = runs.trainer("shapes", 100, output, **flags)
             runs.train(trainer, curve := Curve())
             trainer.save_model(str(teacher))
         print(f"The {size} teacher: {curve.points[0].accuracy:.2f} untrained, then {curve.points[-1].accuracy:.2f}")
@@ -37,7 +39,8 @@ def teach(runs: Runs, seeds: list[int]) -> None:
         students[f"{size}-{form}"] = {"rewards": "none", "teacher_model_name_or_path": teacher, "teacher_kl": form}
     for name, flags in students.items():
         for seed in seeds:
-            points = runs.curve(f"student-{name}", "shapes", seed, learning_rate=RATE, max_steps=UPDATES, **flags)
+            flags |= {"learning_rate": RATE, "max_steps": UPDATES, "eval_steps": 4}
+            points = runs.curve(f"student-{name}", "shapes", seed, **flags)
             print("    seconds:", " ".join(f"{point.seconds:.0f}" for point in points), flush=True)
 
 
@@ -60,6 +63,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=("teacher", "perception"), default=("teacher", "perception"))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options = parser.parse_args()
+    keep_freed_memory()
     for part in options.parts:
         {"teacher": teach, "perception": perceive}[part](Runs(options.output_dir), options.seeds)
 
