@@ -74,6 +74,7 @@ def write_video(target: str | os.PathLike[str] | BinaryIO, frames: Iterable[Imag
     """In H.264, which needs an even width and height, with a keyframe every second or every 8 frames."""
     with av.open(os.fspath(target) if isinstance(target, os.PathLike) else target, "w", "mp4") as container:
         options = {"crf": "18", "preset": "veryfast", "g": str(max(round(fps), 8)), "threads": "1"}
+        options["mbtree"] = "0"  # with it, equal frames can give different files
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         for number, frame in enumerate(frames):
             if not number:

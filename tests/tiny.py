@@ -6,8 +6,8 @@ import transformers as tf
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.data.clips import open_video
-from vlm_grpo.data.video import VideoSampling
+from vlm_grpo.data.layouts.refs import read_video_ref
+from vlm_grpo.data.video import Video, VideoSampling
 from vlm_grpo.records import Example
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "text"]
@@ -208,7 +208,9 @@ def noise_image(seed, size=(84, 56)):
 def noise_video(seed, size=(64, 32), frames=12, fps=0.7, **sampling):
     """By default every frame is sampled, and the clip is far longer in time than it is wide in tokens."""
     images = [noise_image(1000 * seed + number, size) for number in range(frames)]
-    return open_video(images, VideoSampling(**{"fps": fps, "frame_list_fps": fps, **sampling}), origin=f"Row {seed}")
+    return Video(
+        read_video_ref(images), VideoSampling(**{"fps": fps, "frame_list_fps": fps, **sampling}), f"Row {seed}"
+    )
 
 
 def example(question="What is it?", images=(), index=0, solution="1", videos=(), order=None):

@@ -95,7 +95,7 @@ def test_episodes_with_images_from_tools(tmp_path, form):
 
     def retell(completion):
         def reply(span):
-            return family.encode_reply(None, family.tokenizer.decode(span.engine_ids), span.images)
+            return family.encode_reply(tiny.example(), family.tokenizer.decode(span.engine_ids), span.images)
 
         return replace(completion, turns=[replace(t, reply=t.reply and reply(t.reply)) for t in completion.turns])
 

@@ -70,7 +70,7 @@ def test_the_saving_is_what_the_kept_results_are_counted_against(tmp_path):
     model, inner = load(tmp_path, 301, use_reentrant=False), TOKENS * 301
     with MostAtOnce(inner) as lean:
         backward(model)
-    with MostAtOnce(inner) as plain, patch.object(forwards, "is_swiglu", return_value=False):
+    with MostAtOnce(inner) as plain, patch("vlm_grpo.packing.hooks.is_swiglu", return_value=False):
         backward(model)
     assert plain.most - lean.most == forwards.TENSORS_SAVED
 

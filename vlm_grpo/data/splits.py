@@ -14,7 +14,6 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, Features
 from PIL.Image import Image
-from scipy.cluster.hierarchy import DisjointSet
 
 from vlm_grpo.data.examples import IN_MEMORY
 from vlm_grpo.data.fingerprints import IMAGE_END, table_rows
@@ -38,6 +37,8 @@ class _Content:
 
 def held_out_rows(dataset: Stored, size: float, seed: int) -> list[int]:
     """About `size` rows, or that fraction. Rows that share a picture or clip, or a text question, stay together."""
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
+
     if not (0 < size < 1 or (size >= 1 and float(size).is_integer())):
         raise ConfigError(f"--validation_size {size} is neither a count of rows nor a fraction between 0 and 1.")
     wanted = max(round(size * len(dataset)), 1) if size < 1 else int(size)
