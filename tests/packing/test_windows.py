@@ -1,7 +1,9 @@
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.packing.test_attention import PlainVarlen, dense_attention
 from vlm_grpo.families.layers import Layer
@@ -54,3 +56,16 @@ def test_the_self_check_passes_a_right_kernel_and_catches_a_window_that_is_off_b
     trial = replace(windows.TRIAL, scale=16**-0.5)
     assert segments_disagreement(VarlenFlash(PlainVarlen()), trial, CPU, torch.float32, 16) is None
     assert "differs" in segments_disagreement(OffByOne(PlainVarlen()), trial, CPU, torch.float32, 16)
+
+
+def test_a_self_check_may_come_inside_a_checkpointed_layer_that_runs_again_without_it():
+    trial = replace(windows.TRIAL, scale=16**-0.5)
+    checked = cache(lambda: segments_disagreement(VarlenFlash(PlainVarlen()), trial, CPU, torch.float32, 16))
+
+    def layer(hidden):
+        assert checked() is None
+        return hidden.sin()
+
+    hidden = torch.arange(3.0, requires_grad=True)
+    checkpoint(layer, hidden, use_reentrant=False).sum().backward()
+    assert torch.equal(hidden.grad, hidden.cos())

@@ -124,6 +124,6 @@ def difference(
             found = output, *torch.autograd.grad(output, inputs, grad)
         except Exception as error:  # a Triton kernel can fail in its compiler, with errors of any type
             return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-    errors = [(a.float() - b).norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
-    worst = torch.stack(errors).max().item()
+        errors = [(a.float() - b).norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
+        worst = torch.stack(errors).max().item()
     return None if worst < TOLERANCE else f"it differs from plain PyTorch by {worst:.0%}"
