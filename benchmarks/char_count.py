@@ -17,9 +17,9 @@ from vlm_grpo.data.store.parquet import refuse_existing
 from vlm_grpo.evaluation.intervals import Estimate, difference
 
 SFT_BATCH, GRPO_PROMPTS, GROUP = 4, 8, 8
-LETTERS = {"min_length": 5, "max_length": 12}  # the published run's words have up to 20
+LETTERS = {"min_length": 5, "max_length": 15}  # the published run's words have up to 20
 PROMPT = {"system_prompt": "Count."}  # the model's own system turn would be a quarter of every row
-SCORING = {"reward_funcs": "boxed", "max_completion_length": 64}
+SCORING = {"reward_funcs": "boxed", "max_completion_length": 80}
 TRAINING = {"gradient_checkpointing": False, "bf16": False, "save_strategy": "no", "report_to": "none"}
 
 
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--model_name_or_path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--sft_steps", type=whole_number(1), default=60)
-    parser.add_argument("--grpo_steps", type=whole_number(1), default=16)
+    parser.add_argument("--grpo_steps", type=whole_number(1), default=50)
     parser.add_argument("--held_out_size", type=whole_number(1), default=200)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
