@@ -1,7 +1,6 @@
 """What the second release wrote still opens. `make_second.py` says how the files were made."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -17,12 +16,6 @@ from vlm_grpo.runlog.store import read_snapshots
 
 FILES = Path(__file__).parent / "second"
 FLAGS = json.loads((FILES / "flags.json").read_text())
-
-
-@pytest.fixture
-def copy(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(FILES.parents[2])  # for the reward
-    monkeypatch.chdir(shutil.copytree(FILES, tmp_path / "files"))
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """What the first release wrote still opens. `make.py` says how the files were made."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,12 +19,6 @@ from vlm_grpo.sampling.curriculum import CurriculumSettings, FrontierCurriculum
 
 FILES = Path(__file__).parent / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_text())
-
-
-@pytest.fixture
-def copy(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(FILES.parents[2])  # for the reward
-    monkeypatch.chdir(shutil.copytree(FILES, tmp_path / "files"))
 
 
 def resume(*flags):
