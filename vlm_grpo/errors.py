@@ -42,7 +42,7 @@ class TrainingError(VLMGRPOError):
 
 
 def check_version(version: object, newest: int, place: object, error: type[VLMGRPOError] = DataError) -> None:
-    """For every stored format."""
+    """Refuse stored data that has no version, or one that is newer than this release reads."""
     if not isinstance(version, int):
         raise error(f"{place} has no format version, so vlm-grpo did not write it. Give a run's output folder.")
     if version > newest:
